@@ -1,0 +1,3 @@
+from fmx.cli.main import main
+
+main()

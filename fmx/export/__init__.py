@@ -1,0 +1,1 @@
+"""PyTorch to ONNX, then ONNX to ONNX."""

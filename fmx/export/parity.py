@@ -1,0 +1,114 @@
+"""Comparing a model file with the PyTorch module that it came from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from fmx.export.divergence import first_divergence
+from fmx.runtime.card import Card
+from fmx.runtime.datasets import SAMPLE, Dataset, open_dataset
+from fmx.runtime.errors import FmxError
+from fmx.runtime.session import Session
+
+# None of these is the traced batch size.
+_RANDOM_BATCHES = (1, 3)
+_REAL_BATCH = 7
+_SAMPLE_IMAGES = 21
+_DATA_IMAGES = 210
+# Lower precisions are not expected to match on noise, and must keep most answers on real pictures.
+_RELATIVE_TOLERANCE = {"fp16": 0.02, "int8": 0.5}
+_MIN_AGREEMENT = {"fp32": 1.0, "fp16": 1.0, "int8": 0.8}
+
+
+@dataclass(frozen=True)
+class Parity:
+    passed: bool
+    max_abs_error: float
+    tolerance: float
+    top1_agreement: float
+    first_divergence: str | None
+    images: int
+    provider: str
+    labelled: int  # how many of the pictures have labels
+    accuracy: float | None  # of the file, on those
+
+    def __str__(self) -> str:
+        where = f"; the first layer that diverges is {self.first_divergence}" if self.first_divergence else ""
+        return (
+            f"largest error {self.max_abs_error:.2g} (tolerance {self.tolerance:.2g}), "
+            f"top-1 agrees on {self.top1_agreement:.0%} of {self.images} inputs{where}"
+        )
+
+
+def tolerance_for(expected: np.ndarray, precision: str) -> float:
+    """FP32 gets 1e-4: less for outputs under 1, and more above 10, where float32 itself is coarser."""
+    scale = float(np.abs(expected).max())
+    if precision != "fp32":
+        return _RELATIVE_TOLERANCE[precision] * scale
+    return max(1e-4 * min(1.0, scale), 1e-5 * scale)
+
+
+def compare(module: nn.Module, session: Session, data: Dataset | None = None) -> Parity:
+    """Run both on real and random inputs. Without `data`, the real ones are the bundled sample."""
+    card = session.model.card or Card()
+    precision = "int8" if any(step.startswith("prune") for step in card.steps) else card.precision
+    real = _real_pictures(card, data)
+    batches = [batch.tensor(card.preprocessing) for batch in real.batches(_REAL_BATCH)] if real and card.preprocessing else []
+    if precision == "fp32" or not batches:
+        batches += [_noise(session, size) for size in _RANDOM_BATCHES]
+
+    worst, error, tolerance = batches[0], 0.0, 0.0
+    worst_ratio, agreements, answers = -1.0, [], []
+    for batch in batches:
+        with torch.no_grad():
+            expected = module(torch.from_numpy(batch.copy())).numpy()
+        actual = _run(session, batch, expected)
+        allowed, difference = tolerance_for(expected, precision), float(np.abs(actual - expected).max())
+        ratio = np.nan_to_num(difference / max(allowed, 1e-38), nan=np.inf)
+        if ratio > worst_ratio:
+            worst, tolerance, worst_ratio = batch, allowed, ratio
+        error = float(np.maximum(error, difference))
+        if expected.ndim == 2:
+            answers += actual.argmax(1).tolist()
+            tie = 0.0 if precision == "int8" else allowed
+            agreements += (expected[np.arange(len(batch)), actual.argmax(1)] >= expected.max(1) - tie).tolist()
+
+    agreement = float(np.mean(agreements)) if agreements else 1.0
+    passed = bool(worst_ratio <= 1 and agreement >= _MIN_AGREEMENT[precision])
+    layer = None if passed else first_divergence(module, session.model, worst, precision)
+    targets = real.targets if real and real.targets is not None else np.empty(0)
+    accuracy = float(np.mean(targets == answers[: len(targets)])) if len(targets) else None
+    images = sum(map(len, batches))
+    return Parity(passed, error, tolerance, agreement, layer, images, session.provider, len(targets), accuracy)
+
+
+def _real_pictures(card: Card, data: Dataset | None) -> Dataset | None:
+    if card.preprocessing is None:
+        return None
+    if data is not None:
+        return data.matched_to(card).shuffled().select(slice(_DATA_IMAGES))
+    sample = open_dataset(SAMPLE, "train").select(slice(_SAMPLE_IMAGES))
+    if card.preprocessing.garment and len(card.labels) == len(sample.classes):
+        return sample.matched_to(card)
+    return Dataset(sample.pictures, sample.rows, None, ())
+
+
+def _noise(session: Session, size: int) -> np.ndarray:
+    batch, recipe = session.model.random_batch(size), session.model.card and session.model.card.preprocessing
+    if not recipe:
+        return 2 * batch - 1
+    mean, std = (np.array(values, np.float32)[:, None, None] for values in (recipe.mean, recipe.std))
+    return (batch - mean) / std
+
+
+def _run(session: Session, batch: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return the file's output, or NaNs if it has none of the right shape."""
+    try:
+        actual = session.run(batch)
+    except FmxError:
+        if session.device != "cpu":
+            raise
+        return np.full_like(expected, np.nan)
+    return actual if actual.shape == expected.shape else np.full_like(expected, np.nan)

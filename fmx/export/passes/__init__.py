@@ -1,0 +1,1 @@
+"""Graph rewrites that keep the outputs. Each module's `rewrite` tries one node: see `runner`."""

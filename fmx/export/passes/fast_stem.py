@@ -1,0 +1,43 @@
+"""Give the first convolution input channels in a multiple of 4, which the fast INT8 kernels need.
+
+    Conv(x, W, stride 2)  ->  Conv(SpaceToDepth(x, 2), W regrouped, stride 1)
+
+Each 2x2 block of pixels becomes four times the channels, and the kernel, padded with zeros to whole blocks, is
+regrouped to match: 7x7 on 1 channel becomes 4x4 on 4. Fires on even strides and sizes.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from fmx.export import graphs
+from fmx.export.passes.runner import Decline
+
+
+def rewrite(node: ir.Node) -> bool:
+    if not graphs.is_op(node, "Conv") or not graphs.has_weights(node) or graphs.attribute(node, "group", 1) != 1:
+        return False
+    source, (weight, bias) = graphs.operand(node), graphs.weights(node)
+    if weight.shape[1] not in (1, 3):
+        return False
+    size, out_size = np.array(graphs.sizes(source)[1:]), np.array(graphs.sizes(node.outputs[0])[1:])
+    strides = np.array(graphs.attribute(node, "strides", (1, 1)))
+    if len(size) != 2 or not size.all() or (size % 2).any() or (strides % 2).any():
+        raise Decline("the stride or the input size is odd")
+    if max(graphs.attribute(node, "dilations", (1,))) > 1:
+        raise Decline("the convolution is dilated")
+
+    pads = np.array(graphs.attribute(node, "pads", (0, 0, 0, 0))[:2])
+    lead = pads % 2  # zero taps that align the kernel with the blocks
+    blocks = (lead + weight.shape[2:] + 1) // 2
+    trail = 2 * blocks - lead - weight.shape[2:]
+    aligned = np.pad(weight, ((0, 0), (0, 0), *zip(lead, trail, strict=True)))
+    split = aligned.reshape(*weight.shape[:2], blocks[0], 2, blocks[1], 2)
+    regrouped = split.transpose(0, 3, 5, 1, 2, 4).reshape(len(weight), -1, *blocks)
+    begin = (pads + lead) // 2
+    end = np.maximum(0, (out_size - 1) * (strides // 2) + blocks - size // 2 - begin)
+
+    node.replace_input_with(0, graphs.insert(node, "SpaceToDepth", [source], f"{node.name}/SpaceToDepth", blocksize=2))
+    graphs.set_weights(node, regrouped, bias)
+    for name, values in {"kernel_shape": blocks, "strides": strides // 2, "pads": np.concatenate([begin, end])}.items():
+        node.attributes[name] = ir.AttrInt64s(name, values.tolist())
+    return True

@@ -1,0 +1,115 @@
+"""PyTorch to a stock ONNX graph whose nodes bear the modules' names."""
+
+import ast
+import contextlib
+import io
+import logging
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+
+from fmx.runtime.errors import FmxError, first_line
+
+OPSET = 18
+IR_VERSION = 10
+TRACED_BATCH = 2
+
+
+def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """Refuse what no export could get right, and return an output for one input."""
+    inputs = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+    try:
+        with torch.no_grad():
+            single = module(inputs[:1].clone())
+    except Exception as error:
+        raise FmxError(f"the model fails on a 1x{'x'.join(map(str, shape))} input: {first_line(error)}; check --size") from error
+    if not isinstance(single, Tensor) or not single.is_floating_point() or not single.ndim:
+        raise FmxError(f"forward must return one float tensor, not {type(single).__name__}; wrap the model")
+    try:
+        with torch.no_grad():
+            first, second = module(inputs.clone()), module(inputs.clone())
+        problem = None if first.shape[0] == len(inputs) else f"3 inputs give the shape {tuple(first.shape)}"
+    except Exception as error:
+        problem = f"a batch of 3 fails with: {first_line(error)}"
+    if problem:
+        raise FmxError(f"forward fixes the batch size ({problem}); reshape with x.flatten(1) or x.size(0)")
+    if not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True):
+        raise FmxError("two PyTorch runs disagree, so forward is random in eval mode; give dropout training=self.training")
+    return first[0]
+
+
+def trace(module: nn.Module, shape: tuple[int, ...]) -> tuple[ir.Model, torch.export.ExportedProgram]:
+    """Return the graph, and the PyTorch program whose node names its values share."""
+    example = (torch.zeros(TRACED_BATCH, *shape),)
+    try:
+        with _quiet():
+            program = torch.export.export(module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
+            exported = torch.onnx.export(
+                program, input_names=["input"], output_names=["logits"], opset_version=OPSET, dynamo=True, verbose=False
+            )
+    except Exception as error:
+        raise FmxError(f"PyTorch cannot export the model{_where(error)}: {first_line(_root(error))}") from error
+    assert exported is not None and exported.exported_program is not None
+    model = exported.model
+    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "fmx", None
+    _name_nodes(model, module)
+    _name_batch(model)
+    ClearMetadataAndDocStringPass()(model)  # it holds absolute paths and source lines
+    return model, exported.exported_program
+
+
+def _name_nodes(model: ir.Model, module: nn.Module) -> None:
+    leaves = {name for name, layer in module.named_modules() if name and not list(layer.children())}
+    scopes = [ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1] for node in model.graph]
+    paths = [scope[-1] if scope else "" for scope in scopes]
+    seen = Counter[str]()
+    for index, node in enumerate(model.graph):
+        path = paths[index]
+        if not path and node.op_type == "Conv":  # a fused node loses its scope, but its weight keeps the name
+            path = (node.inputs[1].name or "").rpartition(".")[0] if node.inputs[1] else ""
+        name = path if path in leaves else f"{path}/{node.op_type}".lstrip("/")
+        seen[name] += 1
+        node.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
+
+
+def _name_batch(model: ir.Model) -> None:
+    assert model.graph.inputs[0].shape is not None
+    batch = model.graph.inputs[0].shape[0]
+    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
+        value.metadata_props.clear()
+        if value.shape is not None:
+            value.shape = ir.Shape(["batch" if size == batch else size for size in value.shape])
+    for value in model.graph.initializers.values():
+        value.metadata_props.clear()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, and prints whole graphs when it fails."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__cause__) if error.__cause__ else error
+
+
+def _where(error: BaseException) -> str:
+    """Name the layer or operator, where the chain of errors does."""
+    while True:
+        if found := re.search(r"(?:translating node|While executing) %(\w+)", str(error)):
+            return f" at layer {found[1]}"
+        if error.__cause__ is None:
+            return ""
+        error = error.__cause__

@@ -1,0 +1,1 @@
+"""PyTorch architectures, checkpoints and training."""

@@ -1,0 +1,63 @@
+"""Running a GPU session through buffers of fixed address and shape, as CUDA graphs need."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime as ort
+
+from fmx.runtime.model_file import ModelFile
+
+_WARM_UP_RUNS = 3  # ONNX Runtime captures a CUDA graph only after plain runs
+
+
+class BoundBuffers:
+    """Pads each batch to one of a few sizes, since every new size makes the convolutions plan again."""
+
+    def __init__(
+        self, session: ort.InferenceSession, model: ModelFile, output_shape: Sequence[int], sizes: Sequence[int], memory: str
+    ) -> None:
+        self._session, self._model, self._memory = session, model, memory
+        self._output_shape, self._sizes = tuple(output_shape), sizes
+        self._slots: dict[int, tuple[ort.OrtValue, ort.OrtValue, ort.IOBinding, ort.RunOptions]] = {}
+        self._thread = ThreadPoolExecutor(1, "fmx-gpu")  # a CUDA graph belongs to the thread that captured it
+
+    def run(self, batch: np.ndarray) -> np.ndarray:
+        """Run at most the largest size. Copying the result back waits for the device."""
+        return self._thread.submit(self._run, batch).result()
+
+    def upload(self, batch: np.ndarray) -> None:
+        """Only copy the batch to the device, so that the profiler can time that step."""
+        self._thread.submit(self._upload, batch).result()
+
+    def _run(self, batch: np.ndarray) -> np.ndarray:
+        _, output, binding, options = self._slots[self._upload(batch)]
+        self._session.run_with_iobinding(binding, options)
+        return output.numpy()[: len(batch)].copy()
+
+    def _upload(self, batch: np.ndarray) -> int:
+        size = next(size for size in self._sizes if size >= len(batch))
+        if size not in self._slots:
+            self._bind(size)
+        # A captured graph reads this address and ignores any newly fed input.
+        self._slots[size][0].update_inplace(padded(batch, size))
+        return size
+
+    def _bind(self, size: int) -> None:
+        buffers = [
+            ort.OrtValue.ortvalue_from_numpy(np.zeros((size, *shape), np.float32), self._memory)
+            for shape in (self._model.input_shape, self._output_shape)
+        ]
+        binding, options = self._session.io_binding(), ort.RunOptions()
+        binding.bind_ortvalue_input(self._model.input_name, buffers[0])
+        binding.bind_ortvalue_output(self._model.output_name, buffers[1])
+        options.add_run_config_entry("gpu_graph_id", str(size))
+        for _ in range(_WARM_UP_RUNS):
+            self._session.run_with_iobinding(binding, options)
+        self._slots[size] = (buffers[0], buffers[1], binding, options)
+
+
+def padded(batch: np.ndarray, size: int) -> np.ndarray:
+    if len(batch) == size:
+        return batch
+    return np.concatenate([batch, np.zeros((size - len(batch), *batch.shape[1:]), batch.dtype)])

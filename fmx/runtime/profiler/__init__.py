@@ -1,0 +1,1 @@
+"""Measuring speed. The benchmarks and the optimizer use the same timing code."""

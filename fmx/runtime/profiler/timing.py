@@ -1,0 +1,66 @@
+"""Timing contenders in turns, so that a noisy machine treats them alike."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+Key = TypeVar("Key", bound=Hashable)
+
+_TURN_SECONDS = 0.2
+_MIN_TURNS = 3
+# An idle thread pool spins for a while, which would take cores from the next contender.
+_SETTLE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Timing:
+    turns: list[list[float]]  # seconds per call
+
+    @property
+    def milliseconds(self) -> np.ndarray:
+        return 1000 * np.concatenate(self.turns)
+
+    def percentile_ms(self, percent: float) -> float:
+        return float(np.percentile(self.milliseconds, percent))
+
+    @property
+    def p50_ms(self) -> float:
+        return self.percentile_ms(50)
+
+    @property
+    def calls_per_second(self) -> np.ndarray:
+        """One rate for each turn."""
+        return np.array([len(turn) / sum(turn) for turn in self.turns])
+
+
+def take_turns(
+    contenders: Mapping[Key, Callable[[], object]], seconds: float, on_round: Callable[[float], None] = lambda _: None
+) -> dict[Key, Timing]:
+    """Time each contender for about `seconds`, after warm-up. A call must return only when its work is done."""
+    rounds = max(_MIN_TURNS, round(seconds / _TURN_SECONDS))
+    timings = {key: Timing([]) for key in contenders}
+    for call in contenders.values():
+        _turn(call, min(_TURN_SECONDS, seconds / rounds))
+    keys = list(contenders)
+    for number in range(rounds):
+        for key in keys[number % len(keys) :] + keys[: number % len(keys)]:
+            time.sleep(_SETTLE_SECONDS if len(keys) > 1 else 0)
+            samples = _turn(contenders[key], seconds / rounds)
+            timings[key].turns.append(samples[1:] or samples)  # the first call refills the caches
+        on_round(1 / rounds)
+    return timings
+
+
+def _turn(call: Callable[[], object], seconds: float) -> list[float]:
+    samples: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while True:
+        started = time.perf_counter()
+        call()
+        ended = time.perf_counter()
+        samples.append(ended - started)
+        if ended >= deadline:
+            return samples

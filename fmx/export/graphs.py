@@ -13,6 +13,7 @@ from fmx.runtime.errors import FmxError
 
 # Elementwise, with no parameter per channel, and never decreasing: they commute with Concat, Split and MaxPool.
 MONOTONIC_ACTIVATIONS = frozenset({"Relu", "Clip", "Sigmoid", "Tanh"})
+OPSET, IR_VERSION = 18, 10
 MAX_MODEL_BYTES = 2_000_000_000
 
 
@@ -152,7 +153,10 @@ def forget_shapes(model: ir.Model) -> None:
 
 
 def serialize(model: ir.Model) -> bytes:
-    if sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value) > MAX_MODEL_BYTES:
+    if (
+        sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+        > MAX_MODEL_BYTES
+    ):
         raise FmxError("the model's weights are over 2 GB, which is more than one ONNX file can hold")
     return ir.to_proto(model).SerializeToString()
 

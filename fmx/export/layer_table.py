@@ -62,7 +62,9 @@ def describe(model: ir.Model) -> tuple[list[Layer], list[Block]]:
         parameters = sum(v.const_value.size for v in stored - counted if v.const_value is not None) if is_learned else 0
         counted |= stored
         name, shape = graphs.name_of(node), graphs.sizes(node.outputs[0])
-        layers.append(Layer(name, node.op_type, shape, parameters, flops(node), membership.get(node, ""), _aliases(node)))
+        layers.append(
+            Layer(name, node.op_type, shape, parameters, flops(node), membership.get(node, ""), _aliases(node))
+        )
     return layers, blocks
 
 
@@ -103,9 +105,11 @@ def _aliases(node: ir.Node) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _find_blocks(graph: ir.Graph, nodes: list[ir.Node], flowing: set[ir.Value]) -> tuple[list[Block], dict[ir.Node, str]]:
+def _find_blocks(
+    graph: ir.Graph, nodes: list[ir.Node], flowing: set[ir.Value]
+) -> tuple[list[Block], dict[ir.Node, str]]:
     """A block is what lies between a Concat or Add and the nearest value that all its inputs come through."""
-    order = {value: 0 for value in graph.inputs}
+    order = dict.fromkeys(graph.inputs, 0)
     dominator: dict[ir.Value, ir.Value] = {}
 
     def meet(a: ir.Value, b: ir.Value) -> ir.Value:
@@ -119,7 +123,9 @@ def _find_blocks(graph: ir.Graph, nodes: list[ir.Node], flowing: set[ir.Value]) 
         fork = reduce(meet, inputs)
         for value in node.outputs:
             order[value], dominator[value] = len(order), fork
-        if len(inputs) < 2 or not (graphs.is_op(node, "Add") or (graphs.is_op(node, "Concat") and graphs.on_channels(node))):
+        if len(inputs) < 2 or not (
+            graphs.is_op(node, "Add") or (graphs.is_op(node, "Concat") and graphs.on_channels(node))
+        ):
             continue
         members = _between(fork, node, flowing)
         if any(graphs.is_op(member, *_WEIGHTED) for member in members):

@@ -55,7 +55,9 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
     card = session.model.card or Card()
     precision = "int8" if any(step.startswith("prune") for step in card.steps) else card.precision
     real = _real_pictures(card, data)
-    batches = [batch.tensor(card.preprocessing) for batch in real.batches(_REAL_BATCH)] if real and card.preprocessing else []
+    batches = (
+        [batch.tensor(card.preprocessing) for batch in real.batches(_REAL_BATCH)] if real and card.preprocessing else []
+    )
     if precision == "fp32" or not batches:
         batches += [_noise(session, size) for size in _RANDOM_BATCHES]
 

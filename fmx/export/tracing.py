@@ -14,10 +14,9 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from fmx.export.graphs import IR_VERSION, OPSET
 from fmx.runtime.errors import FmxError, first_line
 
-OPSET = 18
-IR_VERSION = 10
 TRACED_BATCH = 2
 
 
@@ -28,7 +27,9 @@ def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
         with torch.no_grad():
             single = module(inputs[:1].clone())
     except Exception as error:
-        raise FmxError(f"the model fails on a 1x{'x'.join(map(str, shape))} input: {first_line(error)}; check --size") from error
+        raise FmxError(
+            f"the model fails on a 1x{'x'.join(map(str, shape))} input: {first_line(error)}; check --size"
+        ) from error
     if not isinstance(single, Tensor) or not single.is_floating_point() or not single.ndim:
         raise FmxError(f"forward must return one float tensor, not {type(single).__name__}; wrap the model")
     try:
@@ -40,7 +41,9 @@ def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
     if problem:
         raise FmxError(f"forward fixes the batch size ({problem}); reshape with x.flatten(1) or x.size(0)")
     if not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True):
-        raise FmxError("two PyTorch runs disagree, so forward is random in eval mode; give dropout training=self.training")
+        raise FmxError(
+            "two PyTorch runs disagree, so forward is random in eval mode; give dropout training=self.training"
+        )
     return first[0]
 
 
@@ -49,7 +52,9 @@ def trace(module: nn.Module, shape: tuple[int, ...]) -> tuple[ir.Model, torch.ex
     example = (torch.zeros(TRACED_BATCH, *shape),)
     try:
         with _quiet():
-            program = torch.export.export(module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
+            program = torch.export.export(
+                module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False
+            )
             exported = torch.onnx.export(
                 program, input_names=["input"], output_names=["logits"], opset_version=OPSET, dynamo=True, verbose=False
             )
@@ -66,7 +71,9 @@ def trace(module: nn.Module, shape: tuple[int, ...]) -> tuple[ir.Model, torch.ex
 
 def _name_nodes(model: ir.Model, module: nn.Module) -> None:
     leaves = {name for name, layer in module.named_modules() if name and not list(layer.children())}
-    scopes = [ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1] for node in model.graph]
+    scopes = [
+        ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1] for node in model.graph
+    ]
     paths = [scope[-1] if scope else "" for scope in scopes]
     seen = Counter[str]()
     for index, node in enumerate(model.graph):

@@ -69,7 +69,9 @@ def _build(arch: str, checkpoint: Checkpoint | None, options: builders.Options) 
     if name:
         return builders.from_user_code(arch, checkpoint)
     if arch not in ("googlenet", "resnet"):
-        raise FmxError(f"unknown --arch {arch!r}; use googlenet, resnet, torchvision:NAME, timm:NAME or FILE.py:CALLABLE")
+        raise FmxError(
+            f"unknown --arch {arch!r}; use googlenet, resnet, torchvision:NAME, timm:NAME or FILE.py:CALLABLE"
+        )
     if checkpoint is None:
         raise FmxError(f"{arch} needs a checkpoint; make one with fmx train --arch {arch}")
     return builders.googlenet(checkpoint, options) if arch == "googlenet" else builders.resnet(checkpoint)

@@ -39,19 +39,25 @@ def recognise(checkpoint: Checkpoint | None) -> str:
     for arch, key in (("googlenet", "block3.0.p1_1.weight"), ("resnet", "stages.0.3.conv1.weight")):
         if checkpoint and find_weight(checkpoint.weights, key) is not None:
             return arch
-    raise FmxError("the checkpoint does not say its architecture; pass --arch torchvision:NAME, timm:NAME or FILE.py:CALLABLE")
+    raise FmxError(
+        "the checkpoint does not say its architecture; pass --arch torchvision:NAME, timm:NAME or FILE.py:CALLABLE"
+    )
 
 
 def are_garments(labels: Sequence[str]) -> bool:
     """Say whether these are Fashion-MNIST's classes, however a few of them are spelled."""
-    return len(labels) == len(FASHION_MNIST) and len({*map(simplified, labels)} & {*map(simplified, FASHION_MNIST)}) >= 6
+    return (
+        len(labels) == len(FASHION_MNIST) and len({*map(simplified, labels)} & {*map(simplified, FASHION_MNIST)}) >= 6
+    )
 
 
 def googlenet(checkpoint: Checkpoint, options: Options) -> Built:
     channels, classes, features = _ends(checkpoint.weights, "block1.0.weight", "block5.4.weight", GoogLeNet)
     padding = options.get("padding", 3 if channels == 1 else 1 if classes == 5 else None)
     if padding is None:
-        raise FmxError("no weight shows the padding of block2's 3x3 convolution; pass --padding 3 (tutorial) or 1 (paper)")
+        raise FmxError(
+            "no weight shows the padding of block2's 3x3 convolution; pass --padding 3 (tutorial) or 1 (paper)"
+        )
     width = float(options.get("width", features / 1024))
     module = GoogLeNet(channels, classes, width, int(padding))
     load_strictly(module, checkpoint.weights)

@@ -15,7 +15,12 @@ class BoundBuffers:
     """Pads each batch to one of a few sizes, since every new size makes the convolutions plan again."""
 
     def __init__(
-        self, session: ort.InferenceSession, model: ModelFile, output_shape: Sequence[int], sizes: Sequence[int], memory: str
+        self,
+        session: ort.InferenceSession,
+        model: ModelFile,
+        output_shape: Sequence[int],
+        sizes: Sequence[int],
+        memory: str,
     ) -> None:
         self._session, self._model, self._memory = session, model, memory
         self._output_shape, self._sizes = tuple(output_shape), sizes

@@ -18,7 +18,7 @@ from fmx.runtime.labels import Labels, check_label_count
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.plans import plan_for
 from fmx.runtime.pool import SessionPool
-from fmx.runtime.preprocess import Fitted, prepare, to_tensor
+from fmx.runtime.preprocess import prepare, to_tensor
 from fmx.runtime.progress import log
 from fmx.runtime.session import open_device
 
@@ -40,8 +40,9 @@ class Outcome(NamedTuple):
 
     picture: Picture
     prediction: Prediction | None = None
-    seen: Fitted | None = None
+    pixels: np.ndarray | None = None
     error: str | None = None
+    reframed: bool = False  # as a garment
 
 
 class Classifier:
@@ -111,16 +112,19 @@ class Classifier:
             predictions.append(Prediction(top[0].index, top[0].label, top[0].confidence, top))
         return predictions
 
-    def _classify(self, run: Callable[[np.ndarray], np.ndarray], top_k: int, pictures: Sequence[Picture]) -> list[Outcome]:
+    def _classify(
+        self, run: Callable[[np.ndarray], np.ndarray], top_k: int, pictures: Sequence[Picture]
+    ) -> list[Outcome]:
         outcomes = []
         for picture in pictures:
             try:
-                outcomes.append(Outcome(picture, seen=prepare(picture, self.preprocessing)))
+                fitted = prepare(picture, self.preprocessing)
+                outcomes.append(Outcome(picture, pixels=fitted.pixels, reframed=fitted.reframed))
             except ImageError as error:
                 outcomes.append(Outcome(picture, error=str(error)))
-        pixels = [outcome.seen.pixels for outcome in outcomes if outcome.seen]
+        pixels = [outcome.pixels for outcome in outcomes if outcome.pixels is not None]
         predictions = iter(self.rank(run(to_tensor(pixels, self.preprocessing)), top_k) if pixels else ())
-        return [Outcome(each.picture, next(predictions), each.seen) if each.seen else each for each in outcomes]
+        return [each if each.pixels is None else each._replace(prediction=next(predictions)) for each in outcomes]
 
 
 def probabilities(scores: np.ndarray) -> np.ndarray:

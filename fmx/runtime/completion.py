@@ -42,7 +42,9 @@ def complete_card(model: ModelFile, labels: Labels | None = None, preprocessing:
     """Give `model` a card that makes it a usable classifier, and return the card."""
     card, declared = model.card or Card(), model.declared_shape
     if len(declared) != 3 or declared[0] not in (1, 3, None) or len(model.declared_output) > 1:
-        raise FmxError(f"{model.path} is not an image classifier: it must take NCHW pictures and give a score per class")
+        raise FmxError(
+            f"{model.path} is not an image classifier: it must take NCHW pictures and give a score per class"
+        )
     if card.preprocessing:
         known = msgspec.structs.asdict(card.preprocessing)
     else:

@@ -21,6 +21,7 @@ from fmx.runtime.preprocess import prepare, to_tensor
 Split = Literal["train", "test"]
 
 SAMPLE = Path(__file__).parent / "bundled" / "sample"
+SAMPLE_PICTURE = SAMPLE.with_suffix(".png")
 
 _SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 _IDX_IMAGES = re.compile(r".*images[-.]idx[34]-ubyte(\.gz)?")
@@ -49,7 +50,9 @@ class Dataset:
         return f"image {row}" if isinstance(self.pictures, IdxFile) else self.pictures[row]
 
     def select(self, positions: slice | np.ndarray) -> "Dataset":
-        return replace(self, rows=self.rows[positions], targets=None if self.targets is None else self.targets[positions])
+        return replace(
+            self, rows=self.rows[positions], targets=None if self.targets is None else self.targets[positions]
+        )
 
     def shuffled(self, seed: int = 0) -> "Dataset":
         return self.select(np.random.default_rng(seed).permutation(len(self)))
@@ -113,7 +116,9 @@ def _names_or_numbers(names: tuple[str, ...], card: Card) -> tuple[str, ...]:
     known = {label_files.simplified(label) for label in card.labels}
     if all(label_files.simplified(name) in known for name in names):
         return names
-    agree = sum(label_files.simplified(a) == label_files.simplified(b) for a, b in zip(names, card.labels, strict=False))
+    agree = sum(
+        label_files.simplified(a) == label_files.simplified(b) for a, b in zip(names, card.labels, strict=False)
+    )
     by_number = card.labels == label_files.numbered(len(card.labels)) or 2 * agree >= len(names)
     return label_files.numbered(len(names)) if by_number else names
 

@@ -84,7 +84,7 @@ def evaluate(data: StrPath, model: Classifier | StrPath | None = None) -> Evalua
         for position, outcome in enumerate(classifier.stream(map(dataset.picture, range(len(dataset))), top_k=5)):
             advance(1)
             actual, prediction = int(dataset.targets[position]), outcome.prediction
-            if prediction is None or outcome.seen is None:
+            if prediction is None or outcome.pixels is None:
                 errors[dataset.name(position)] = str(outcome.error)
                 continue
             confusion[actual, prediction.index] += 1
@@ -92,14 +92,21 @@ def evaluate(data: StrPath, model: Classifier | StrPath | None = None) -> Evalua
             if prediction.index != actual:
                 names = dataset.name(position), classifier.labels[actual], prediction.label
                 keep = heapq.heappush if len(mistakes) < _MISTAKES_KEPT else heapq.heappushpop
-                keep(mistakes, Mistake(prediction.confidence, *names, outcome.seen.pixels))
+                keep(mistakes, Mistake(prediction.confidence, *names, outcome.pixels))
     count = confusion.total()
     if not count:
         raise FmxError("no picture could be read; {}: {}".format(*next(iter(errors.items()))))
     right = sum(pictures for (actual, predicted), pictures in confusion.items() if actual == predicted)
     mistakes.sort(reverse=True)
     return Evaluation(
-        str(classifier.model.path), classifier.labels, count, right / count, in_top5 / count, confusion, mistakes, errors
+        str(classifier.model.path),
+        classifier.labels,
+        count,
+        right / count,
+        in_top5 / count,
+        confusion,
+        mistakes,
+        errors,
     )
 
 

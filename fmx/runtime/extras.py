@@ -9,7 +9,18 @@ from fmx.runtime.errors import FmxError
 
 _MODULES = {
     "cpu": ("onnxruntime",),
-    "export": ("torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript", "onnxsim", "safetensors", "scipy", "matplotlib"),
+    "export": (
+        "torch",
+        "torchvision",
+        "timm",
+        "onnx",
+        "onnx_ir",
+        "onnxscript",
+        "onnxsim",
+        "safetensors",
+        "scipy",
+        "matplotlib",
+    ),
     "serve": ("starlette", "uvicorn", "httptools", "prometheus_client", "python_multipart"),
     "ray": ("ray", "pyarrow", "pandas"),
 }

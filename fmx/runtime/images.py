@@ -18,7 +18,7 @@ MAX_PIXELS = 256_000_000
 _COMMON_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM")
 _OTHER_FORMATS = ("WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000")
 SUFFIXES = frozenset(
-    ".png .apng .jpg .jpeg .jpe .jfif .mpo .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .avif .heic .heif .hif .jp2".split()
+    [".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".webp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2"]
 )
 
 # Pillow's own limit is below what a 200-megapixel phone produces.
@@ -28,7 +28,9 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 Image.preinit()
 
 
-def read_image(picture: Picture, mode: str, background: int, min_side: int, max_pixels: int = MAX_PIXELS) -> Image.Image:
+def read_image(
+    picture: Picture, mode: str, background: int, min_side: int, max_pixels: int = MAX_PIXELS
+) -> Image.Image:
     """Decode to `mode` (L or RGB). A JPEG may come back reduced, but with no side under `min_side`."""
     too_large = f"the picture has more than {max_pixels / 1e6:g} megapixels; scale it down"
     try:

@@ -50,7 +50,12 @@ def tensorrt_options(model: ModelFile, exact: bool) -> Options:
 
 
 def open_session(
-    model: ModelFile, device: str, options: ort.SessionOptions, nhwc: bool = False, exact: bool = False, graphs: bool = False
+    model: ModelFile,
+    device: str,
+    options: ort.SessionOptions,
+    nhwc: bool = False,
+    exact: bool = False,
+    graphs: bool = False,
 ) -> ort.InferenceSession:
     providers: list[tuple[str, Options]] = [(PROVIDERS[device], {})]
     disabled = []
@@ -107,6 +112,10 @@ def _preload_tensorrt() -> None:
     folder = Path(package.origin).parent if package and package.origin else Path()
     for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
         try:
-            ctypes.CDLL(str(folder / (f"{name}_10.dll" if sys.platform == "win32" else f"lib{name}.so.10")), ctypes.RTLD_GLOBAL)
+            ctypes.CDLL(
+                str(folder / (f"{name}_10.dll" if sys.platform == "win32" else f"lib{name}.so.10")), ctypes.RTLD_GLOBAL
+            )
         except OSError as error:
-            raise DeviceError("tensorrt", f"TensorRT 10 does not load ({error})", f"run {_install('tensorrt')}") from error
+            raise DeviceError(
+                "tensorrt", f"TensorRT 10 does not load ({error})", f"run {_install('tensorrt')}"
+            ) from error

@@ -18,7 +18,11 @@ def rewrite(node: ir.Node) -> bool:
     nested = {value: inner for value in inputs if (inner := value.producer()) and graphs.is_op(inner, "Concat")}
     if not nested:
         return False
-    inlined = {v: graphs.operands(inner) for v, inner in nested.items() if _axis(inner) == _axis(node) and graphs.sole_consumer(v)}
+    inlined = {
+        v: graphs.operands(inner)
+        for v, inner in nested.items()
+        if _axis(inner) == _axis(node) and graphs.sole_consumer(v)
+    }
     if not inlined:
         raise Decline("an inner Concat is on another axis, or is needed elsewhere")
     flat = [part for value in inputs for part in inlined.get(value, [value])]

@@ -126,7 +126,9 @@ def _new_network(channels: int, classes: int, settings: TrainSettings) -> tuple[
         source = Source(architecture="googlenet", options={"width": settings.width, "padding": padding})
         return GoogLeNet(channels, classes, settings.width, padding), source
     if settings.arch == "resnet":
-        return ResNet(channels, classes, settings.width), Source(architecture="resnet", options={"width": settings.width})
+        return ResNet(channels, classes, settings.width), Source(
+            architecture="resnet", options={"width": settings.width}
+        )
     raise FmxError(f"fmx trains googlenet and resnet, not {settings.arch!r}")
 
 

@@ -157,6 +157,8 @@ class Trainer:
         self.network.eval()
         right = 0
         for batch in validation.batches(self._batch):
-            expected = batch.targets if batch.targets is not None or not self._teacher else self._teacher(batch).argmax(1)
+            expected = (
+                batch.targets if batch.targets is not None or not self._teacher else self._teacher(batch).argmax(1)
+            )
             right += int((self._forward(batch.tensor(recipe)).argmax(1).cpu().numpy() == expected).sum())
         return right / len(validation)

@@ -1,0 +1,60 @@
+"""fmx eval."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fmx.cli import options
+from fmx.cli.output import emit, note, optional, say, table
+from fmx.runtime.files import check_writable
+
+_MATRIX_CLASSES = 16
+
+
+@click.command("eval")
+@options.data("the pictures to score.", required=True)
+@options.model
+@options.labels
+@options.preprocessing
+@options.device
+@options.threads
+@options.html
+@options.as_json
+def evaluate(data: Path, model: Path | None, html: Path | None, as_json: bool, **settings: Any) -> int:
+    """Measure top-1 and top-5 accuracy, overall and by class."""
+    from fmx.runtime import evaluation
+
+    classifier = evaluation.Classifier(model, **settings)
+    if html:
+        check_writable(html, classifier.model.path)
+    result = evaluation.evaluate(data, classifier)
+    for name, error in result.errors.items():
+        note(f"error: {name}: {error}")
+    if as_json:
+        fields = ("model", "count", "top1", "top1_interval", "top5", "top5_interval", "errors")
+        confusion = [
+            {"actual": a, "predicted": p, "count": count} for (a, p), count in sorted(result.confusion.items())
+        ]
+        per_class = [asdict(each) for each in result.per_class]
+        emit({**{name: getattr(result, name) for name in fields}, "per_class": per_class, "confusion": confusion})
+    else:
+        rows = [
+            (each.label, each.count, f"{each.recall:.1%}", optional(each.precision, ".1%")) for each in result.per_class
+        ]
+        table(("Class", "Pictures", "Recall", "Precision"), rows)
+        if len(result.labels) <= _MATRIX_CLASSES:
+            classes = range(len(result.labels))
+            matrix = [(f"{a} {result.labels[a]}", *(result.confusion[a, p] or "" for p in classes)) for a in classes]
+            table(("Label \\ answer", *map(str, classes)), matrix)
+        for name, share, (low, high) in (
+            ("Top-1", result.top1, result.top1_interval),
+            ("Top-5", result.top5, result.top5_interval),
+        ):
+            say(f"{name} {share:.2%} (95% interval {low:.2%} to {high:.2%}) on {result.count} pictures")
+    if html:
+        from fmx.runtime.reports.pages import write_evaluation_page
+
+        write_evaluation_page(html, result)
+    return int(bool(result.errors))

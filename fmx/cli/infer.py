@@ -1,0 +1,92 @@
+"""fmx infer."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from fmx.cli import options
+from fmx.cli.output import emit, note, say
+from fmx.runtime.errors import FmxError, some
+from fmx.runtime.files import check_writable
+
+if TYPE_CHECKING:
+    from fmx.runtime.classifier import Outcome
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True)
+@options.model
+@click.option("--top-k", type=options.POSITIVE, default=5, show_default=True, help="Classes to list for each picture.")
+@click.option("--csv", type=options.PATH, help="Also write the results as CSV.")
+@click.option("--show-input", type=options.PATH, metavar="DIR", help="Save what the model saw, as PNG files.")
+@click.option("--ray", metavar="ADDRESS", help="Score on a Ray cluster; 'local' starts one.")
+@options.labels
+@options.preprocessing
+@options.device
+@options.threads
+@options.as_json
+def infer(
+    paths: tuple[str, ...],
+    model: Path | None,
+    top_k: int,
+    csv: Path | None,
+    show_input: Path | None,
+    ray: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> int:
+    """Classify pictures, and folders of them."""
+    from fmx.runtime.classifier import Classifier
+    from fmx.runtime.folders import find_images
+    from fmx.runtime.reports.pictures import save_input
+    from fmx.runtime.reports.predictions_csv import csv_rows
+
+    if ray and show_input:
+        raise click.UsageError("--show-input does not work with --ray.")
+    classifier = Classifier(model, **(settings | {"device": "cpu"} if ray else settings))
+    files: Iterable[str] = (
+        list(find_images(paths)) if show_input else find_images(paths)
+    )  # or it could find its own output
+    if ray:
+        from fmx.runtime.cluster import stream_on_ray
+
+        outcomes = stream_on_ray(classifier, files, ray, top_k, settings["device"], settings["threads"] or 1)
+    else:
+        outcomes = classifier.stream(files, top_k)
+
+    count = failed = reframed = 0
+    with ExitStack() as stack:
+        if csv:
+            check_writable(csv, classifier.model.path, settings["labels"], *paths)
+        add_row = stack.enter_context(csv_rows(csv)) if csv else None
+        for outcome in outcomes:
+            count, failed, reframed = count + 1, failed + (outcome.prediction is None), reframed + outcome.reframed
+            _print(outcome, as_json)
+            if add_row:
+                add_row(outcome)
+            if show_input and outcome.pixels is not None:
+                save_input(show_input, str(outcome.picture), outcome.pixels)
+        if not count:
+            raise FmxError(f"there are no pictures in {some(paths)}")
+    if reframed:
+        note(
+            f"{reframed} picture(s) trimmed, centred and, if on a light background, negated, as Fashion-MNIST was made"
+        )
+    if failed and count > 1:
+        note(f"{failed} of {count} pictures could not be read")
+    return int(failed > 0)
+
+
+def _print(outcome: "Outcome", as_json: bool) -> None:
+    best = outcome.prediction
+    if as_json:
+        emit({"path": outcome.picture, **(msgspec.to_builtins(best) if best else {"error": outcome.error})})
+    elif best is None:
+        note(f"error: {outcome.picture!s}: {outcome.error}")
+    else:
+        others = ", ".join(f"{score.label} {score.confidence:.1%}" for score in best.top[1:])
+        say(f"{outcome.picture!s}: {best.label} {best.confidence:.1%}" + (f"  ({others})" if others else ""))

@@ -1,0 +1,61 @@
+"""The `fmx` command, and the one place where errors become messages and exit statuses."""
+
+import logging
+import os
+import signal
+import sys
+
+import click
+
+from fmx.cli import doctor, evaluate, export, infer, inspect, optimize, profile, serve, train
+from fmx.cli.output import NoteHandler, note
+from fmx.runtime.errors import FmxError, first_line
+from fmx.runtime.extras import explain_missing_extra
+from fmx.runtime.progress import log
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="fmx")
+def cli() -> None:
+    """Turn a PyTorch image classifier into one verified, fast ONNX file, and run it without PyTorch."""
+
+
+for command in (
+    export.export, export.verify, inspect.inspect, optimize.optimize, infer.infer, evaluate.evaluate,
+    profile.profile, serve.serve, train.train, train.distill, doctor.doctor,
+):  # fmt: skip
+    cli.add_command(command)
+
+
+def run(arguments: list[str]) -> int:
+    log.handlers, log.propagate = [NoteHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        with explain_missing_extra():
+            status = cli.main(arguments, "fmx", standalone_mode=False)
+        sys.stdout.flush()
+        return int(status or 0)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.UsageError as error:
+        note(f"error: {error.format_message()} See {error.ctx.command_path if error.ctx else 'fmx'} --help.")
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        note("interrupted")
+        return 130
+    except FmxError as error:
+        note(f"error: {error}")
+    except MemoryError:
+        note("error: out of memory; use a smaller batch or input")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+    except OSError as error:
+        note(f"error: {f'{error.filename}: ' if error.filename else ''}{first_line(error)}")
+    return 1
+
+
+def main() -> None:
+    # Unwinding removes half-written files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,80 @@
+"""fmx serve."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fmx.cli import options
+from fmx.runtime.server.limits import Limits
+
+_limits = options.bundle(
+    "limits",
+    body_bytes=click.option(
+        "--max-body",
+        "body_bytes",
+        type=options.POSITIVE,
+        default=Limits.body_bytes,
+        show_default=True,
+        help="Bytes in a request.",
+    ),
+    pixels=click.option(
+        "--max-pixels",
+        "pixels",
+        type=options.POSITIVE,
+        default=Limits.pixels,
+        show_default=True,
+        help="Pixels in a picture.",
+    ),
+    batch=click.option(
+        "--max-batch",
+        "batch",
+        type=options.POSITIVE,
+        default=Limits.batch,
+        show_default=True,
+        help="Pictures in a tensor.",
+    ),
+    queue=click.option(
+        "--max-queue",
+        "queue",
+        type=options.POSITIVE,
+        default=Limits.queue,
+        show_default=True,
+        help="Requests waiting or running.",
+    ),
+    patience_seconds=click.option(
+        "--patience",
+        "patience_seconds",
+        type=options.ABOVE_ZERO,
+        default=Limits.patience_seconds,
+        show_default=True,
+        help="Seconds to wait for a stalled client.",
+    ),
+)
+
+
+@click.command()
+@options.model
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but a loopback address needs an API key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="FMX_API_KEY", show_envvar=True, help="Require 'Authorization: Bearer KEY'.")
+@click.option("--allow-anonymous", is_flag=True, help="Serve other machines with no API key.")
+@_limits
+@options.labels
+@options.preprocessing
+@options.device
+@options.threads
+def serve(
+    model: Path | None,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_anonymous: bool,
+    limits: dict[str, Any],
+    **settings: Any,
+) -> None:
+    """Serve a model over HTTP: /predict, the Open Inference Protocol, and a page to try it."""
+    from fmx.runtime.server import run
+
+    classifier = run.Classifier(model, **settings)
+    run.serve(classifier, host, port, api_key=api_key, allow_anonymous=allow_anonymous, limits=Limits(**limits))

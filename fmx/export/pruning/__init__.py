@@ -1,0 +1,1 @@
+"""Removing channels with no training: choose them by statistics, then refit the weights by least squares."""

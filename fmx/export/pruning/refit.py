@@ -1,0 +1,60 @@
+"""Refitting a pruned network, layer by layer, from its own inputs to the original's outputs."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+import scipy.linalg
+
+from fmx.export import graphs
+from fmx.export.probe import Probe
+from fmx.export.pruning.stages import patches
+from fmx.export.pruning.survey import NOISE, Survey
+
+_RELU_ROUNDS = 4
+
+
+def refit(
+    model: ir.Model, survey: Survey, kept_outputs: Mapping[str, np.ndarray], batches: Sequence[np.ndarray], threads: int
+) -> None:
+    """Going in order lets each layer make up for the errors of those before it."""
+    nodes = {graphs.name_of(node): node for node in model.graph}
+    values = ir.convenience.create_value_mapping(model.graph)
+    frontiers: list[dict[str, np.ndarray]] = []
+    for previous, stage in zip(survey.stages, survey.stages[1:], strict=False):
+        fresh = [values[name] for name in stage.frontier if name not in previous.frontier]
+        advance = Probe(model, fresh, [values[name] for name in previous.frontier], threads)
+        for number, frontier in enumerate(frontiers):
+            both = frontier | advance(frontier)
+            frontiers[number] = {name: both[name] for name in stage.frontier}
+        if len(frontiers) < stage.batches:  # the values are smaller by now, so more pictures fit
+            from_start = Probe(model, [values[name] for name in stage.frontier], threads=threads)
+            frontiers += [from_start(batches[number]) for number in range(len(frontiers), stage.batches)]
+        for name in stage.layers:
+            node, sampler = nodes[name], survey.samplers[name]
+            source = graphs.name_of(graphs.operand(node))
+            rows = np.concatenate([sampler.take(patches(node, each[source]), n) for n, each in enumerate(frontiers)])
+            _fit(node, rows, survey.targets[name].take(kept_outputs[name], axis=1))
+
+
+def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray) -> None:
+    """Solve a ridge regression. Where rows are scarce, it leans on the weights that the layer has now."""
+    weight, _ = graphs.weights(node)
+    mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
+    rows -= mean
+    gram = (rows.T @ rows).astype(np.float64)
+    energy = np.trace(gram) / len(gram) + 1e-30
+    pull = 0.02 * energy * (rows.shape[1] / len(rows)) ** 2
+    gram[np.diag_indices_from(gram)] += NOISE * energy + pull
+    factor = scipy.linalg.cho_factor(gram, overwrite_a=True)
+    prior = pull * weight.reshape(len(weight), -1).T
+
+    # Under a Relu, any negative output is as good as another, so those targets follow the fit down.
+    rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(node.outputs[0]), "Relu") else 1
+    goal = targets
+    for remaining in reversed(range(rounds)):
+        offset = goal.mean(axis=0, dtype=np.float64).astype(np.float32)
+        solution = scipy.linalg.cho_solve(factor, rows.T @ goal + prior).astype(np.float32)
+        if remaining:
+            goal = np.where(targets > 0, targets, np.minimum(rows @ solution + offset, 0))
+    graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)

@@ -1,0 +1,1 @@
+"""`fmx optimize`: finding the fastest model within an accuracy budget."""

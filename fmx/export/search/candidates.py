@@ -1,0 +1,154 @@
+"""Proposing candidates for each target, guided by their loss on the choice pictures."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+from msgspec.structs import replace
+
+from fmx.export import graphs
+from fmx.export.packing import pack
+from fmx.export.passes import fast_stem
+from fmx.export.precision.calibration import RANGE_METHODS, observe
+from fmx.export.precision.fp16 import to_fp16
+from fmx.export.precision.int8 import by_sensitivity, quantize
+from fmx.export.pruning.channels import map_channels
+from fmx.export.pruning.pruner import Pruner
+from fmx.export.pruning.stages import BATCH
+from fmx.export.search.budget import forecast, images_to_confirm
+from fmx.export.search.trials import CALIBRATION_SHARE, CHOICE_SHARE, Candidate, Trials
+from fmx.export.simplification import MERGE_BRANCHES, PASSES, PLAIN_BRANCHES, run_passes
+from fmx.runtime.card import Card, Precision, Target
+from fmx.runtime.profiler.layers import profile_layers
+from fmx.runtime.progress import log
+from fmx.runtime.session import Session
+
+_RANGE_BATCHES = 16
+_FLOAT_SHARES = (0.04, 0.12, 0.3)
+_PRUNING_TRIES = 5
+_GREATEST_SPEEDUP = 12.0
+_WORTHWHILE = 1.03
+
+
+class Proposer:
+    def __init__(self, original: Candidate, card: Card, target: Target, trials: Trials, budget: float) -> None:
+        self._original, self._card, self._trials, self._budget = original, replace(card, target=target), trials, budget
+        self._graph = graphs.tidy(graphs.deserialize(original.file.content))
+        run_passes(self._graph, PLAIN_BRANCHES)
+
+    def for_gpu(self, precision: Precision | None) -> Iterator[Candidate]:
+        """Yield the least precise last. CUDA has no INT8 convolution."""
+        graph = self._graph.clone()
+        steps = [report.name for report in run_passes(graph, PASSES[self._card.target]) if report.applied]
+        activations = observe(graph, self._batches[:_RANGE_BATCHES], self._trials.threads)
+        if precision != "int8":
+            yield self._scored("FP16", to_fp16(graph, activations), "fp16", [*steps, "fp16"])
+        if self._card.target == "tensorrt" and precision != "fp16":
+            for method in RANGE_METHODS:
+                quantized = quantize(graph, activations, method, tensorrt=True)
+                yield self._scored(f"INT8, {method}", quantized, "int8", [*steps, f"int8 ({method}, symmetric)"])
+
+    def for_cpu(self, prune: bool) -> Iterator[Candidate]:
+        plain = Candidate(
+            "FP32, fused activations", self._pack(self._graph, "fp32", ["plain-branches"]).file, exact=True
+        )
+        self._trials.score(plain)
+        yield plain
+        int8 = self._quantizer(self._graph)
+        by_method = {method: int8(f"INT8, {method}", method, 0.0) for method in RANGE_METHODS}
+        yield from by_method.values()
+        method = min(by_method, key=lambda name: getattr(by_method[name].choice, "logit_error", math.inf))
+        best, share = by_method[method], 0.0
+        self._trials.time([plain, best], 0.6)
+        int8_pays = (best.ms or 0) * _WORTHWHILE < (plain.ms or 0)
+        for next_share in _FLOAT_SHARES if int8_pays else ():
+            # A near miss, or too few pictures to tell, is a reason to have a safer candidate ready.
+            if self._forecast(best) <= self._budget / 2:
+                break
+            safer = int8(f"INT8, {method}, {next_share:.0%} of layers in float", method, next_share)
+            yield safer
+            if self._forecast(best) > self._budget:
+                best, share = safer, next_share
+        use_int8 = int8_pays and self._forecast(best) <= self._budget
+
+        merged_graph = self._graph.clone()
+        merge = False
+        if use_int8 and not share and run_passes(merged_graph, MERGE_BRANCHES)[0].applied:
+            merged = self._quantizer(merged_graph, ["merge-siblings"])(f"INT8, {method}, merged branches", method, 0.0)
+            yield merged
+            self._trials.time([best, merged], 0.6)
+            merge = (merged.ms or 0) * _WORTHWHILE < (best.ms or 0)
+
+        def finish(graph: ir.Model, name: str, steps: list[str]) -> Candidate:
+            if not use_int8:
+                return self._scored(f"{name}, FP32", graph, "fp32", steps)
+            if merge:
+                run_passes(graph, MERGE_BRANCHES)
+            return self._quantizer(graph, steps + ["merge-siblings"] * merge)(f"{name}, INT8", method, share)
+
+        if prune:
+            yield from self._pruned(best if use_int8 else plain, finish)
+
+    def _pruned(self, base: Candidate, finish: Callable[[ir.Model, str, list[str]], Candidate]) -> Iterator[Candidate]:
+        """Bisect for the greatest speedup that the confirmation can be expected to pass."""
+        channels, needed = map_channels(self._graph), images_to_confirm(self._budget)
+        if not channels.prunable:
+            log.info("not pruning: no layer's channels can be removed safely")
+            return
+        if len(self._trials.splits.confirmation) < needed:
+            total = math.ceil(needed / (1 - CALIBRATION_SHARE - CHOICE_SHARE) / 100) * 100 + 100
+            log.warning(f"not pruning: confirming a loss under {self._budget:g} points needs about {total} pictures")
+            return
+        costs = profile_layers(Session(base.file, "cpu", threads=1))
+        milliseconds = {cost.name: sum(each.ms for each in costs if each.name == cost.name) for cost in costs}
+        pruner = Pruner(self._graph, channels, self._batches, milliseconds, self._trials.threads)
+        low, high = 1.0, min(_GREATEST_SPEEDUP, 1.1 * pruner.ranking.greatest_speedup)
+        sizes = {_weight_count(self._graph)}
+        for _ in range(_PRUNING_TRIES):
+            speedup = math.sqrt(low * high)
+            graph = pruner.prune(speedup)
+            if (size := _weight_count(graph)) in sizes:
+                return
+            share = size / max(sizes)
+            sizes.add(size)
+            candidate = finish(graph, f"{share:.1%} of weights", [f"prune ({share:.1%} of weights kept)"])
+            yield candidate
+            low, high = (speedup, high) if self._forecast(candidate) <= self._budget else (low, speedup)
+
+    @cached_property
+    def _batches(self) -> list[np.ndarray]:
+        assert self._card.preprocessing is not None
+        return [batch.tensor(self._card.preprocessing) for batch in self._trials.splits.calibration.batches(BATCH)]
+
+    def _quantizer(self, graph: ir.Model, steps: Collection[str] = ()) -> Callable[[str, str, float], Candidate]:
+        """Calibrate once, and return a function that quantizes with a range method and a share of layers in float."""
+        graph = graph.clone()
+        steps = [*steps, *(report.name for report in run_passes(graph, (fast_stem.rewrite,)) if report.applied)]
+        activations = observe(graph, self._batches[:_RANGE_BATCHES], self._trials.threads)
+
+        def build(name: str, method: str, float_share: float) -> Candidate:
+            ranked = by_sensitivity(graph, activations, method)
+            in_float = ranked[: math.ceil(float_share * len(ranked))]
+            step = f"int8 ({method}{''.join(f', {layer} in float' for layer in in_float)})"
+            return self._scored(name, quantize(graph, activations, method, in_float), "int8", [*steps, step])
+
+        return build
+
+    def _pack(self, graph: ir.Model, precision: Precision, steps: list[str], name: str = "") -> Candidate:
+        card = replace(self._card, precision=precision, steps=(*self._card.steps, *steps))
+        return Candidate(name, pack(graph, card, self._original.file.path), any(s.startswith("prune") for s in steps))
+
+    def _scored(self, name: str, graph: ir.Model, precision: Precision, steps: list[str]) -> Candidate:
+        candidate = self._pack(graph, precision, steps, name)
+        self._trials.score(candidate)
+        return candidate
+
+    def _forecast(self, candidate: Candidate) -> float:
+        assert candidate.choice is not None
+        return forecast(candidate.choice, candidate.pruned, len(self._trials.splits.confirmation))
+
+
+def _weight_count(graph: ir.Model) -> int:
+    return sum(graphs.weights(node)[0].size for node in graph.graph if graphs.has_weights(node))

@@ -1,0 +1,164 @@
+"""Propose candidates, time them, confirm the fastest on fresh pictures, and write it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fmx.export import graphs
+from fmx.export.packing import pack
+from fmx.export.search.budget import charge, forecast, hardest_hit_class, measure_loss
+from fmx.export.search.candidates import Proposer
+from fmx.export.search.intake import standardised
+from fmx.export.search.trials import Candidate, Trials, split_images
+from fmx.runtime.card import Card, Precision, Target
+from fmx.runtime.completion import Recipe, complete_card
+from fmx.runtime.datasets import SAMPLE, Dataset, open_dataset
+from fmx.runtime.errors import FmxError
+from fmx.runtime.files import StrPath, check_writable, write_atomically
+from fmx.runtime.labels import Labels
+from fmx.runtime.machine import describe_machine, usable_cpus
+from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
+from fmx.runtime.progress import log, progress_bar
+from fmx.runtime.providers import PROVIDERS, DeviceError
+from fmx.runtime.session import Session
+
+_USUAL_CANDIDATES = 12
+_MAX_PRUNED_CONFIRMATIONS = 3  # each further try is another chance to pass by luck
+_WORTHWHILE = 1.02
+
+
+@dataclass(frozen=True)
+class Optimization:
+    path: Path
+    card: Card
+    max_drop: float
+    candidates: list[Candidate]  # the original first
+    chosen: Candidate
+
+    def speedup(self, candidate: Candidate) -> float | None:
+        original_ms = self.candidates[0].ms
+        return original_ms / candidate.ms if original_ms and candidate.ms else None
+
+
+def optimize(
+    model: StrPath = DEFAULT_MODEL,
+    data: StrPath | Dataset | None = None,
+    output: StrPath | None = None,
+    *,
+    max_drop: float = 0.5,
+    target: Target = "cpu",
+    precision: Precision | None = None,
+    prune: bool = True,
+    threads: int | None = None,
+    labels: Labels | None = None,
+    preprocessing: Recipe | None = None,
+) -> Optimization:
+    """Write the fastest model that loses at most `max_drop` points of top-1, by default to NAME.fast.onnx."""
+    _check_options(max_drop, target, precision)
+    file = ModelFile(model)
+    card = complete_card(file, labels, preprocessing)
+    path = Path(output or file.path.with_suffix(".fast.onnx"))
+    check_writable(path, file.path)
+    file = standardised(file, card)
+    flops = sum(layer.flops for layer in file.layers)
+    splits = split_images(_pictures(data, card), flops)
+    trials = Trials(file, splits, *_device_for(file, target), threads or usable_cpus())
+    log.info(f"model {file.path} on {PROVIDERS[trials.device]}")
+    log.info(
+        f"pictures: {len(splits.calibration)} to calibrate, {len(splits.choice)} to choose, {len(splits.confirmation)} to confirm"
+    )
+
+    candidates = [Candidate("original", file, exact=True)]
+    proposer = Proposer(candidates[0], card, target, trials, max_drop)
+    with progress_bar("Optimizing", _USUAL_CANDIDATES + 3) as advance:
+        trials.score(candidates[0])
+        for candidate in proposer.for_cpu(prune) if target == "cpu" else proposer.for_gpu(precision):
+            candidates.append(candidate)
+            advance(len(candidates) <= _USUAL_CANDIDATES)
+        trials.time(candidates, seconds=0.8)
+        chosen = _confirm_fastest(candidates, trials, max_drop, card.labels)
+        advance(_USUAL_CANDIDATES + 3)
+
+    assert chosen.file.card is not None
+    record = _record(candidates[0], chosen, trials, max_drop)
+    final_card = replace(chosen.file.card, measured=card.measured | {"optimize": record})
+    write_atomically(path, pack(graphs.deserialize(chosen.file.content), final_card, path).content)
+    return Optimization(path, final_card, max_drop, candidates, chosen)
+
+
+def _check_options(max_drop: float, target: Target, precision: Precision | None) -> None:
+    if not 0 <= max_drop <= 100:
+        raise FmxError(f"the budget must be from 0 to 100 points, not {max_drop}")
+    allowed = {"cpu": (None,), "cuda": (None, "fp16"), "tensorrt": (None, "fp16", "int8")}
+    if target not in allowed:
+        raise FmxError(f"unknown target {target!r}; choose {', '.join(allowed)}")
+    if precision not in allowed[target]:
+        raise FmxError(f"the precision can be chosen only for --target tensorrt, not {target}")
+
+
+def _pictures(data: StrPath | Dataset | None, card: Card) -> Dataset:
+    if data is None:
+        if not (card.preprocessing and card.preprocessing.garment):
+            raise FmxError("optimize needs pictures like those that the model will see; pass --data")
+        log.warning("no --data, so using the small bundled Fashion-MNIST sample")
+    dataset = data if isinstance(data, Dataset) else open_dataset(data or SAMPLE, "train")
+    if dataset.targets is None:
+        log.info("the pictures have no labels, so the budget limits disagreement with the original")
+    return dataset if dataset.classes == card.labels else dataset.matched_to(card)
+
+
+def _device_for(file: ModelFile, target: Target) -> tuple[str, bool]:
+    try:
+        Session(file, target)
+    except DeviceError as error:
+        log.warning(f"accuracy is checked on the CPU, and speed is not measured, as fmx {error}")
+        return "cpu", False
+    return target, True
+
+
+def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float, labels: tuple[str, ...]) -> Candidate:
+    original, images = candidates[0], len(trials.splits.confirmation)
+    ranked = sorted(candidates, key=lambda each: each.ms or math.inf) if trials.is_target else candidates[::-1]
+    chosen, pruned_tries = None, 0
+    for candidate in ranked:
+        assert candidate.choice is not None
+        if candidate is not original and trials.is_target and (candidate.ms or 0) * _WORTHWHILE > (original.ms or 0):
+            candidate.verdict = "no faster"
+        elif not candidate.exact and forecast(candidate.choice, candidate.pruned, images) > budget * (
+            1 if candidate.pruned else 2
+        ):
+            candidate.verdict = "loses too much"
+        elif chosen is None and not (candidate.pruned and pruned_tries >= _MAX_PRUNED_CONFIRMATIONS):
+            pruned_tries += candidate.pruned
+            outputs = trials.outputs(candidate, "confirmation")
+            candidate.confirmation = measure_loss(*outputs)
+            if not candidate.exact and charge(candidate.confirmation, candidate.pruned) > budget:
+                candidate.verdict = "not confirmed"
+                continue
+            chosen, candidate.verdict = candidate, "chosen"
+            if hit := hardest_hit_class(*outputs):
+                log.warning(f"{labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
+    assert chosen is not None  # the original always passes
+    if chosen.exact:
+        log.warning(f"nothing in lower precision is both faster and confirmed within {budget:g} points; keeping FP32")
+    return chosen
+
+
+def _record(original: Candidate, chosen: Candidate, trials: Trials, budget: float) -> dict[str, object]:
+    loss = chosen.confirmation
+    assert loss is not None
+    return {
+        "max_drop": budget,
+        "confirmation_images": loss.images,
+        "top1_before": loss.original_top1,
+        "top1_after": loss.top1,
+        "changed_answers": loss.changed,
+        "charged": 0.0 if chosen.exact else charge(loss, chosen.pruned),
+        "ms_before": original.ms,
+        "ms_after": chosen.ms,
+        "device": trials.device,
+        "threads": trials.threads,
+        "machine": describe_machine(),
+    }

@@ -1,0 +1,92 @@
+"""Measuring candidates: accuracy on pictures set aside for it, and speed in turns."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from fmx.export.search.budget import Loss, measure_loss
+from fmx.runtime.datasets import Dataset
+from fmx.runtime.errors import FmxError
+from fmx.runtime.model_file import ModelFile
+from fmx.runtime.plans import default_plan
+from fmx.runtime.pool import SessionPool
+from fmx.runtime.profiler.timing import take_turns
+from fmx.runtime.session import Session
+
+MIN_IMAGES = 32
+CALIBRATION_SHARE, CHOICE_SHARE = 0.2, 0.2
+# The arithmetic that the original may spend on each set. It bounds the search's time, whatever the data set's size.
+_CALIBRATION_FLOPS, _CHOICE_FLOPS, _CONFIRMATION_FLOPS = 2.7e12, 4e12, 20e12
+
+
+@dataclass(eq=False)
+class Candidate:
+    name: str
+    file: ModelFile
+    pruned: bool = False
+    exact: bool = False  # computes what the original does
+    choice: Loss | None = None
+    confirmation: Loss | None = None
+    ms: float | None = None  # for one picture; None where the target device is absent
+    verdict: str = ""
+
+
+@dataclass(frozen=True)
+class Splits:
+    calibration: Dataset
+    choice: Dataset
+    confirmation: Dataset
+
+
+def split_images(dataset: Dataset, flops: int) -> Splits:
+    if len(dataset) < MIN_IMAGES:
+        raise FmxError(f"optimize needs at least {MIN_IMAGES} pictures, and the data has {len(dataset)}")
+
+    def affordable(budget: float, least: int, most: int) -> int:
+        return int(np.clip(budget / max(flops, 1), least, most))
+
+    calibrate = min(math.ceil(len(dataset) * CALIBRATION_SHARE / 8), affordable(_CALIBRATION_FLOPS, 256, 2048) // 8) * 8
+    choose = calibrate + min(int(len(dataset) * CHOICE_SHARE), affordable(_CHOICE_FLOPS, 500, 3000))
+    confirm = choose + affordable(_CONFIRMATION_FLOPS, 2500, 20_000)
+    shuffled = dataset.shuffled()
+    return Splits(*(shuffled.select(slice(*ends)) for ends in ((0, calibrate), (calibrate, choose), (choose, confirm))))
+
+
+class Trials:
+    """`device` is where candidates run. If it is not their target, their speed is not measured."""
+
+    def __init__(self, original: ModelFile, splits: Splits, device: str, is_target: bool, threads: int) -> None:
+        self.splits, self.device, self.is_target, self.threads = splits, device, is_target, threads
+        self._reference = cache(lambda split: self.logits(original, getattr(splits, split)))
+
+    def logits(self, file: ModelFile, pictures: Dataset) -> np.ndarray:
+        recipe = file.card.preprocessing if file.card else None
+        assert recipe is not None
+        session = Session(file, self.device, self.threads)
+        pool = SessionPool(session, default_plan(session))
+        return np.concatenate(
+            list(pool.map(lambda batch: pool.run(batch.tensor(recipe)), pictures.batches(pool.plan.batch)))
+        )
+
+    def outputs(self, candidate: Candidate, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return the original's logits, the candidate's, and the labels."""
+        pictures: Dataset = getattr(self.splits, split)
+        reference = self._reference(split)
+        return reference, reference if candidate.exact else self.logits(candidate.file, pictures), pictures.targets
+
+    def score(self, candidate: Candidate) -> Loss:
+        candidate.choice = measure_loss(*self.outputs(candidate, "choice"))
+        return candidate.choice
+
+    def time(self, candidates: Sequence[Candidate], seconds: float) -> None:
+        if not self.is_target:
+            return
+        batch = candidates[0].file.random_batch(1)
+        runs: dict[Candidate, Callable[[], object]] = {
+            each: partial(Session(each.file, self.device, self.threads).run, batch) for each in candidates
+        }
+        for candidate, timing in take_turns(runs, seconds).items():
+            candidate.ms = timing.p50_ms

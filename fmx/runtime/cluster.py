@@ -1,0 +1,96 @@
+"""Scoring pictures on Ray Data, with one Classifier in each worker."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fmx.runtime.card import Card
+from fmx.runtime.classifier import Classifier, Outcome, Prediction
+from fmx.runtime.errors import FmxError, first_line
+from fmx.runtime.machine import usable_cpus
+from fmx.runtime.model_file import ModelFile
+
+_PATHS_PER_TASK = 256
+_IN_TRANSIT = tuple[Prediction | None, str | None, bool]
+
+
+class _Worker:
+    def __init__(self, content: Any, card: Card, device: str, threads: int, top_k: int) -> None:
+        import ray
+
+        model = ModelFile("the model", ray.get(content[0]))
+        model.card = card
+        self._classifier, self._top_k = Classifier(model, device, threads), top_k
+
+    def __call__(self, rows: dict[str, np.ndarray]) -> dict[str, list[Any]]:
+        paths = [os.fsdecode(path) for joined in rows["paths"] for path in joined.split(b"\0")]
+        outcomes = self._classifier.stream(paths, self._top_k)
+        answers = [(each.prediction, each.error, each.reframed) for each in outcomes]
+        return {"task": rows["task"].tolist(), "answers": [msgspec.json.encode(answers)]}
+
+
+def stream_on_ray(
+    classifier: Classifier, paths: Iterable[str], address: str, top_k: int = 5, device: str = "auto", threads: int = 1
+) -> Iterator[Outcome]:
+    """Yield what `classifier.stream` would, without the pixels. Every node must see the files at the same paths."""
+    names = list(paths)
+    tasks = [names[start : start + _PATHS_PER_TASK] for start in range(0, len(names), _PATHS_PER_TASK)]
+    with _connected(address) as ray:
+        resources = ray.cluster_resources()
+        gpus = 0 if device == "cpu" else int(resources.get("GPU", 0))
+        if device in ("cuda", "tensorrt") and not gpus:
+            raise FmxError(f"cannot use {device}: the Ray cluster has no GPU")
+        workers = max(1, min(len(tasks), gpus or int(resources.get("CPU", 1)) // threads))
+        rows = [
+            {"task": n, "paths": b"\0".join(os.fsencode(os.path.abspath(p)) for p in task)}
+            for n, task in enumerate(tasks)
+        ]
+        scored = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+            _Worker,
+            fn_constructor_args=([ray.put(classifier.model.content)], classifier.card, device, threads, top_k),
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=workers, initial_size=workers),
+            batch_size=1,
+            num_cpus=min(threads, resources.get("CPU", 1)),
+            num_gpus=min(gpus, 1),
+        )
+        # Tasks finish in any order, and Ray runs a killed worker's tasks again.
+        finished, due = {}, 0
+        for row in scored.iter_rows():
+            finished[row["task"]] = row["answers"]
+            while due in finished:
+                answers = msgspec.json.decode(finished.pop(due), type=list[_IN_TRANSIT])
+                for path, (prediction, error, reframed) in zip(tasks[due], answers, strict=True):
+                    yield Outcome(path, prediction, None, error, reframed)
+                due += 1
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    local: dict[str, Any] = {}
+    if address == "local":
+        # Ray reads this on import. Without it, a local cluster listens on every interface.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "num_cpus": usable_cpus()}
+    import ray
+    import ray.data
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise FmxError(f"cannot connect to Ray at {address}: {first_line(error)}") from error
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    try:
+        yield ray
+    except ray.exceptions.RayError as error:
+        raise FmxError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        ray.shutdown()

@@ -39,9 +39,8 @@ def inspect(model: Path | None, as_json: bool) -> None:
         )
         return
     table(("Layer", "Operator", "Output", "Parameters", "FLOPs"), _rows(result), text_columns=3)
-    say(
-        f"{result.model}: {result.parameters:,} parameters, {result.flops / 1e9:.3g} GFLOP, {result.size_bytes / 1e6:.1f} MB"
-    )
+    size = f"{result.size_bytes / 1e6:.1f} MB"
+    say(f"{result.model}: {result.parameters:,} parameters, {result.flops / 1e9:.3g} GFLOP, {size}")
     if (card := result.card) is None:
         say("It has no fmx card.")
         return

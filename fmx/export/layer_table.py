@@ -42,7 +42,7 @@ class Inspection:
 
 
 def inspect(model: StrPath | None = None) -> Inspection:
-    """Describe a model file. FLOPs are for one picture: two for each multiply-add of a convolution or matrix product."""
+    """Describe a model file. FLOPs count two for each multiply-add of a convolution or matrix product, per picture."""
     file = ModelFile(model)
     graph = graphs.tidy(graphs.deserialize(file.content))
     return Inspection(str(file.path), file.card, len(file.content), *describe(graph))
@@ -117,7 +117,8 @@ def _find_blocks(
             a, b = (dominator[a], b) if order[a] > order[b] else (a, dominator[b])
         return a
 
-    blocks, membership = [], {}
+    blocks: list[Block] = []
+    membership: dict[ir.Node, str] = {}
     for node in nodes:
         inputs = [value for value in graphs.operands(node) if value in flowing]
         fork = reduce(meet, inputs)

@@ -1,5 +1,6 @@
 """Comparing a model file with the PyTorch module that it came from."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ _RANDOM_BATCHES = (1, 3)
 _REAL_BATCH = 7
 _SAMPLE_IMAGES = 21
 _DATA_IMAGES = 210
+_MAX_ROUNDING_FACTOR = 5
 # Lower precisions are not expected to match on noise, and must keep most answers on real pictures.
 _RELATIVE_TOLERANCE = {"fp16": 0.02, "int8": 0.5}
 _MIN_AGREEMENT = {"fp32": 1.0, "fp16": 1.0, "int8": 0.8}
@@ -68,6 +70,8 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
             expected = module(torch.from_numpy(batch.copy())).numpy()
         actual = _run(session, batch, expected)
         allowed, difference = tolerance_for(expected, precision), float(np.abs(actual - expected).max())
+        if precision == "fp32" and allowed < difference <= _MAX_ROUNDING_FACTOR * allowed:
+            allowed = max(allowed, 3 * _own_rounding_error(module, batch, expected))
         ratio = np.nan_to_num(difference / max(allowed, 1e-38), nan=np.inf)
         if ratio > worst_ratio:
             worst, tolerance, worst_ratio = batch, allowed, ratio
@@ -84,6 +88,16 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
     accuracy = float(np.mean(targets == answers[: len(targets)])) if len(targets) else None
     images = sum(map(len, batches))
     return Parity(passed, error, tolerance, agreement, layer, images, session.provider, len(targets), accuracy)
+
+
+def _own_rounding_error(module: nn.Module, batch: np.ndarray, expected: np.ndarray) -> float:
+    """Return how far float32 PyTorch is from float64. On noise, some networks alone are past the tolerance."""
+    try:
+        with torch.no_grad():
+            exact = copy.deepcopy(module).double()(torch.from_numpy(batch).double()).numpy()
+    except RuntimeError:  # forward makes float32 tensors of its own
+        return 0.0
+    return float(np.abs(exact - expected).max())
 
 
 def _real_pictures(card: Card, data: Dataset | None) -> Dataset | None:

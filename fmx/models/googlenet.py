@@ -53,6 +53,8 @@ class GoogLeNet(nn.Module):
             # Narrower networks keep to multiples of 16, which the fast INT8 kernels work in.
             return count if width == 1 else max(16, 16 * round(count * width / 16))
 
+        stem, features = scaled(64), scaled(192)
+
         def inceptions(plan: Sequence[Sequence[int]]) -> list[Inception]:
             nonlocal features
             blocks = []
@@ -61,7 +63,6 @@ class GoogLeNet(nn.Module):
                 features = blocks[-1].out_channels
             return blocks
 
-        stem, features = scaled(64), scaled(192)
         self.block1 = nn.Sequential(nn.Conv2d(channels, stem, 7, stride=2, padding=3), nn.ReLU(), _pool())
         self.block2 = nn.Sequential(
             nn.Conv2d(stem, stem, 1), nn.ReLU(), nn.Conv2d(stem, features, 3, padding=padding), nn.ReLU(), _pool()

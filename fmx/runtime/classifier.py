@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -83,7 +83,7 @@ class Classifier:
         """Yield an outcome for each picture, in order, while later ones are decoded and classified in parallel."""
         if top_k < 1:
             raise FmxError(f"top_k must be at least 1, not {top_k}")
-        pictures = iter([images] if _is_one_picture(images) else images)  # type: ignore[arg-type]
+        pictures = iter(cast(Iterable[Picture], [images] if _is_one_picture(images) else images))
         head = list(islice(pictures, 2))
         if len(head) < 2:  # all threads share the one picture
             yield from self._classify(self.session.run, top_k, head)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from fmx.runtime.classifier import Classifier, Outcome, Prediction
 from fmx.runtime.errors import FmxError, first_line
 from fmx.runtime.machine import usable_cpus
 from fmx.runtime.model_file import ModelFile
+from fmx.runtime.progress import log
 
 _PATHS_PER_TASK = 256
 _IN_TRANSIT = tuple[Prediction | None, str | None, bool]
@@ -77,11 +79,16 @@ def _connected(address: str) -> Iterator[Any]:
         # Ray reads this on import. Without it, a local cluster listens on every interface.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "num_cpus": usable_cpus()}
+        if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
+            raise FmxError("ray is already imported, so a local cluster would be open to the network; pass an address")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     import ray
     import ray.data
 
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata addresses where it
+        # runs. No setting stops that, and Ray Data does not need the server.
+        with mock.patch("ray._private.node.Node.start_api_server"), contextlib.redirect_stdout(sys.stderr):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise FmxError(f"cannot connect to Ray at {address}: {first_line(error)}") from error
@@ -89,7 +96,11 @@ def _connected(address: str) -> Iterator[Any]:
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     try:
-        yield ray
+        # Ray reports dead workers on standard output, among the results.
+        with mock.patch(
+            "ray._private.worker.print_to_stdstream", lambda data, **_: log.warning(" ".join(data["lines"])[:200])
+        ):
+            yield ray
     except ray.exceptions.RayError as error:
         raise FmxError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
     finally:

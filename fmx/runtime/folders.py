@@ -11,7 +11,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
 
 def find_images(paths: Iterable[StrPath]) -> Iterator[str]:
     """Yield named files as they are, and the pictures under named folders in sorted order."""
-    for path in map(os.fspath, paths):
+    for path in (os.fspath(each) for each in paths):
         if os.path.isdir(path):
             yield from _walk(path, frozenset())
         else:

@@ -14,7 +14,7 @@ def frame_garment(image: Image.Image) -> Image.Image | None:
     grey = image if image.mode == "L" else image.convert("L")
     right, bottom = grey.width - 1, grey.height - 1
     corners = [grey.getpixel(point) for point in ((0, 0), (right, 0), (0, bottom), (right, bottom))]
-    dark_corners = sum(corner <= _LIGHT for corner in corners) > 2  # type: ignore[operator,misc]
+    dark_corners = sum(corner <= _LIGHT for corner in corners) > 2  # type: ignore[operator]
     if dark_corners and right == bottom:
         return None
 
@@ -27,12 +27,12 @@ def frame_garment(image: Image.Image) -> Image.Image | None:
     ink = np.abs(pixels - background)
     border_noise = 4 * np.median(np.abs(border - background))
     garment = Image.fromarray(np.where(ink > border_noise, ink, 0).astype(np.uint8))
-    mask = Image.fromarray((ink > max(border_noise, 0.06 * ink.max(), 3)).astype(np.uint8))
+    mask = Image.fromarray((ink > max(border_noise, 0.04 * ink.max(), 3)).astype(np.uint8))
     if min(mask.size) >= 4 * SIDE:
         mask = mask.filter(ImageFilter.MedianFilter(3))  # dust and JPEG ringing must not widen the box
     garment = garment.crop(mask.getbbox())
     fitted_size = [max(1, round(side * SIDE / max(garment.size))) for side in garment.size]
     garment = ImageOps.autocontrast(garment.resize(fitted_size, Image.Resampling.LANCZOS))
     framed = Image.new("L", (SIDE, SIDE))
-    framed.paste(garment, ((SIDE - garment.width) // 2, (SIDE - garment.height) // 2))
+    framed.paste(garment, ((SIDE + 1 - garment.width) // 2, (SIDE + 1 - garment.height) // 2))  # as the data set rounds
     return framed.convert(image.mode)

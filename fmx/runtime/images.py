@@ -17,9 +17,10 @@ MAX_PIXELS = 256_000_000
 # EPS is left out because Pillow hands it to Ghostscript.
 _COMMON_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM")
 _OTHER_FORMATS = ("WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000")
-SUFFIXES = frozenset(
-    [".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".webp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2"]
-)
+SUFFIXES = frozenset((
+    ".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm",
+    ".webp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".jp2",
+))  # fmt: skip
 
 # Pillow's own limit is below what a 200-megapixel phone produces.
 if Image.MAX_IMAGE_PIXELS is not None:

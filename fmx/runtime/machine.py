@@ -18,7 +18,7 @@ def cpu_quotas(root: Path, membership: str) -> list[int]:
     """Return the CPU limit of each cgroup (v1 or v2) that holds this process."""
     groups = [Path(line.split(":", 2)[2].lstrip("/")) for line in membership.splitlines()]
     quotas = []
-    for group in {Path(), *groups, *(parent for group in groups for parent in group.parents)}:
+    for group in {Path(), *groups, *(parent for each in groups for parent in each.parents)}:
         v1 = root / "cpu" / group
         v2_fields = _read(root / group / "cpu.max").split()
         fields = v2_fields or [_read(v1 / "cpu.cfs_quota_us").strip(), _read(v1 / "cpu.cfs_period_us")]

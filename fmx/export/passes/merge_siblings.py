@@ -6,8 +6,6 @@ Fires where two or more have the same strides and padding, no groups and constan
 replaces several, but on a CPU the Split breaks ONNX Runtime's blocked FP32 layout.
 """
 
-import os
-
 import numpy as np
 import onnx_ir as ir
 
@@ -31,7 +29,7 @@ def rewrite(node: ir.Node) -> bool:
 
     kernels, biases = zip(*map(graphs.weights, siblings), strict=True)
     names = [graphs.name_of(sibling) for sibling in siblings]
-    scope = os.path.commonprefix(names).rpartition(".")[0]
+    scope = names[0].rpartition(".")[0]
     name = (f"{scope}." if scope else "") + "+".join(each.removeprefix(f"{scope}.") for each in names)
     merged = ir.node("Conv", [source], dict(node.attributes), name=name)
     merged.outputs[0].name = f"{name}:out"

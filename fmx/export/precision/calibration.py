@@ -6,7 +6,6 @@ calibrators each make a pass of their own, and its histogram ones hold every act
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -14,20 +13,56 @@ import onnx_ir as ir
 from fmx.export import graphs
 from fmx.export.probe import Probe
 
-# A range ends at this quantile of the pictures' own extremes. Clipping the rare peaks leaves finer steps.
-RANGE_METHODS = {"min-max": 1.0, "median peak": 0.5}
+# A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
+# shows, by a factor that depends on the network, so the search tries several.
+RANGE_METHODS = {"min-max": np.inf, "light clipping": 16.0, "least squares": 1.0}
+
+_BINS_PER_OCTAVE = 8
+_MAGNITUDES = 2.0 ** (np.arange(-320, 320) / _BINS_PER_OCTAVE)
+_DEEPEST_CLIP = 1 / 4  # of the peak
 
 
-@dataclass(frozen=True)
 class Activation:
-    lows: np.ndarray  # per picture
-    highs: np.ndarray
-    mean: np.ndarray  # per channel
-    variance: np.ndarray
+    """Running statistics of one value."""
+
+    def __init__(self) -> None:
+        self.low = self.high = 0.0
+        self._sums = np.zeros((2, 1))  # of each channel's values, and of their squares
+        self._positions = self._nonzero = 0
+        self._tail = np.zeros(len(_MAGNITUDES))  # how many values have each large magnitude
+
+    def add(self, values: np.ndarray) -> None:
+        """Take in an array of pictures, channels and positions."""
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        self._sums = self._sums + np.stack([np.einsum("ncp->c", values), np.einsum("ncp,ncp->c", values, values)])
+        self._positions += values.shape[0] * values.shape[2]
+        magnitudes = np.abs(values) if self.low < 0 else values
+        self._nonzero += int(np.count_nonzero(magnitudes > 0))
+        tail = magnitudes[magnitudes > _DEEPEST_CLIP * self.peak]
+        bins = (np.log2(tail / _MAGNITUDES[0]) * _BINS_PER_OCTAVE).round().clip(0, len(_MAGNITUDES) - 1)
+        self._tail += np.bincount(bins.astype(np.intp), minlength=len(_MAGNITUDES))
+
+    @property
+    def peak(self) -> float:
+        return max(self.high, -self.low)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._sums[0] / self._positions
+
+    @property
+    def variance(self) -> np.ndarray:
+        return np.maximum(self._sums[1] / self._positions - self.mean**2, 0)
 
     def range(self, method: str) -> tuple[float, float]:
-        quantile = RANGE_METHODS[method]
-        return min(0.0, float(np.quantile(self.lows, 1 - quantile))), max(0.0, float(np.quantile(self.highs, quantile)))
+        if np.isinf(RANGE_METHODS[method]):
+            return self.low, self.high
+        limits = self.peak * np.linspace(_DEEPEST_CLIP, 1, 25)
+        lows, highs = np.maximum(self.low, -limits), np.minimum(self.high, limits)
+        clipping = (np.minimum(_MAGNITUDES, self.peak) - limits[:, None]).clip(0) ** 2 @ self._tail
+        rounding = self._nonzero * ((highs - lows) / 255) ** 2 / 12
+        best = np.argmin(RANGE_METHODS[method] * clipping + rounding)
+        return float(lows[best]), float(highs[best])
 
 
 def fused_output(value: ir.Value) -> ir.Value:
@@ -40,20 +75,9 @@ def observe(model: ir.Model, batches: Iterable[np.ndarray], threads: int) -> dic
     """Return statistics for every float value, by name. The batches must all have one size."""
     values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
     probe = Probe(model, values, threads=threads)
-    seen = defaultdict(list)
+    activations: dict[str, Activation] = defaultdict(Activation)
     for batch in batches:
         for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
             is_batch = array.ndim > 1 and len(array) == len(batch)
-            by_channel = array.reshape(len(array), array.shape[1], -1) if is_batch else array.reshape(1, 1, -1)
-            positions = by_channel.shape[0] * by_channel.shape[2]
-            mean = np.einsum("ncp->c", by_channel) / positions
-            square = np.einsum("ncp,ncp->c", by_channel, by_channel) / positions
-            seen[name].append((by_channel.min((1, 2)), by_channel.max((1, 2)), mean, square))
-    activations = {}
-    for name, records in seen.items():
-        lows, highs, means, squares = zip(*records, strict=True)
-        mean, square = np.mean(means, axis=0), np.mean(squares, axis=0)
-        activations[name] = Activation(
-            np.concatenate(lows), np.concatenate(highs), mean, np.maximum(square - mean**2, 0)
-        )
-    return activations
+            activations[name].add(array.reshape(*array.shape[:2], -1) if is_batch else array.reshape(1, 1, -1))
+    return dict(activations)

@@ -121,7 +121,7 @@ def _ranges(model: ir.Model, activations: Activations, method: str) -> TensorsDa
             names = [value.name for value in (*graphs.operands(node), *node.outputs) if value.name in activations]
             for name in names[1:]:
                 shared.merge(names[0], name)
-    ranges = {}
+    ranges: dict[str | None, TensorData] = {}
     for names in shared.subsets():
         lows, highs = zip(*(activations[name].range(method) for name in names), strict=True)
         ranges |= dict.fromkeys(names, TensorData(lowest=np.float32(min(lows)), highest=np.float32(max(highs))))

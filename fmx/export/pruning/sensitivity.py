@@ -38,7 +38,7 @@ def weigh_errors(
         width, covariance = channels.width(value), moments[value].covariance
         taps = [graphs.weights(node)[0].reshape(len(graphs.weights(node)[0]), width, -1) for node in readers]
         matrix = np.concatenate([weight.transpose(0, 2, 1).reshape(-1, width) for weight in taps]).astype(np.float64)
-        matrix = np.linalg.qr(matrix, mode="r") if len(matrix) > width else matrix
+        matrix = scipy.linalg.qr(matrix, mode="r")[0][:width]  # the same lengths, from fewer rows
 
         kept, loss = _trial_subset(covariance, matrix)
         for node, weight in zip(readers, taps, strict=True):

@@ -74,5 +74,5 @@ def patches(node: ir.Node, inputs: np.ndarray) -> np.ndarray:
     height, width = graphs.weights(node)[0].shape[2:]
     padded = np.pad(inputs, ((0, 0), (0, 0), (top, bottom), (left, right))) if any(pads) else inputs
     span = ((height - 1) * gap_y + 1, (width - 1) * gap_x + 1)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, span, axis=(2, 3))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, span, axis=(2, 3))
     return windows[:, :, ::step_y, ::step_x, ::gap_y, ::gap_x]

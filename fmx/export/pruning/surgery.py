@@ -20,7 +20,7 @@ class Moments:
 
 
 def absorb(node: ir.Node, moments: Moments, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the layer's weight (outputs, kept, taps) and bias, with the other channels predicted from the kept ones."""
+    """Return the layer's weight (outputs, kept, taps) and bias, with the kept channels standing in for the rest."""
     weight, bias = graphs.weights(node)
     taps = weight.reshape(len(weight), len(moments.mean), -1)
     covariance = moments.covariance

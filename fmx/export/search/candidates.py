@@ -12,7 +12,7 @@ from fmx.export import graphs
 from fmx.export.packing import pack
 from fmx.export.passes import fast_stem
 from fmx.export.precision.calibration import RANGE_METHODS, observe
-from fmx.export.precision.fp16 import to_fp16
+from fmx.export.precision.fp16 import overflowing_layer, to_fp16
 from fmx.export.precision.int8 import by_sensitivity, quantize
 from fmx.export.pruning.channels import map_channels
 from fmx.export.pruning.pruner import Pruner
@@ -43,8 +43,11 @@ class Proposer:
         graph = self._graph.clone()
         steps = [report.name for report in run_passes(graph, PASSES[self._card.target]) if report.applied]
         activations = observe(graph, self._batches[:_RANGE_BATCHES], self._trials.threads)
+        if layer := overflowing_layer(graph, activations):
+            log.warning(f"not lowering the precision: {layer} has values too large for FP16")
+            return
         if precision != "int8":
-            yield self._scored("FP16", to_fp16(graph, activations), "fp16", [*steps, "fp16"])
+            yield self._scored("FP16", to_fp16(graph), "fp16", [*steps, "fp16"])
         if self._card.target == "tensorrt" and precision != "fp16":
             for method in RANGE_METHODS:
                 quantized = quantize(graph, activations, method, tensorrt=True)

@@ -66,9 +66,8 @@ def optimize(
     splits = split_images(_pictures(data, card), flops)
     trials = Trials(file, splits, *_device_for(file, target), threads or usable_cpus())
     log.info(f"model {file.path} on {PROVIDERS[trials.device]}")
-    log.info(
-        f"pictures: {len(splits.calibration)} to calibrate, {len(splits.choice)} to choose, {len(splits.confirmation)} to confirm"
-    )
+    counts = map(len, (splits.calibration, splits.choice, splits.confirmation))
+    log.info("pictures: {} to calibrate, {} to choose, {} to confirm".format(*counts))
 
     candidates = [Candidate("original", file, exact=True)]
     proposer = Proposer(candidates[0], card, target, trials, max_drop)

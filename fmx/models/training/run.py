@@ -82,14 +82,15 @@ def fit_network(
     dataset: Dataset, card: Card, output: Path, settings: TrainSettings, teacher: Teacher | None = None
 ) -> TrainResult:
     """Train a network for the card's labels and preprocessing."""
-    assert card.preprocessing is not None
+    recipe = card.preprocessing
+    assert recipe is not None
     check_writable(output)
     training, validation = split_validation(dataset, settings.seed)
-    network, source = _new_network(card.preprocessing.channels, len(card.labels), settings)
+    network, source = _new_network(recipe.channels, len(card.labels), settings)
     card, device = replace(card, source=source), _torch_device(settings.device)
     torch.set_num_threads(settings.threads or usable_cpus())
     trainer = Trainer(
-        network, card.preprocessing, training,
+        network, recipe, training,
         epochs=settings.epochs, seed=settings.seed, flip=settings.flip, device=device, teacher=teacher,
     )  # fmt: skip
     resume_path, curves = output.with_name(f"{output.name}.resume"), output.with_suffix(".curves.png")

@@ -74,7 +74,7 @@ def _impatient_protocol(patience_seconds: float) -> type[asyncio.Protocol]:
     class Impatient(HttpToolsProtocol):
         """uvicorn waits for ever for headers and for slow readers, and takes headers of any size."""
 
-        _header_bytes = 0
+        _header_bytes: int | None = 0  # None while a body arrives
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -85,12 +85,19 @@ def _impatient_protocol(patience_seconds: float) -> type[asyncio.Protocol]:
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
-            before = self.cycle
+            if self._header_bytes is not None:
+                self._header_bytes += len(data)
             super().data_received(data)
-            in_headers = self.cycle is before and (before is None or not before.more_body)
-            self._header_bytes = self._header_bytes + len(data) if in_headers else 0
-            if self._header_bytes > _MAX_HEADER_BYTES:
+            if (self._header_bytes or 0) > _MAX_HEADER_BYTES:
                 self.transport.abort()
+
+        def on_headers_complete(self) -> None:
+            self._header_bytes = None
+            super().on_headers_complete()
+
+        def on_message_complete(self) -> None:
+            self._header_bytes = 0
+            super().on_message_complete()
 
         def _check(self, stalled_before: object) -> None:
             stalled = self.cycle is None or self.cycle.response_complete or self.flow.write_paused

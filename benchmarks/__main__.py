@@ -1,0 +1,34 @@
+import re
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import click
+
+from fmx.runtime.files import write_atomically
+
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+SUITES = ("export", "googlenet", "zoo", "startup", "folders", "serving", "soak", "gpu")
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(SUITES))
+@click.option(
+    "--data", type=Path, default="/usr/share/datasets/fashion-mnist", show_default=True, help="Fashion-MNIST."
+)
+@click.option("--checkpoint", type=Path, help="A GoogLeNet checkpoint.  [default: the bundled one]")
+@click.option("--photos", type=Path, help="Labelled ImageNet photos, for the zoo.")
+@click.option("--work", type=Path, default="artifacts/benchmarks", show_default=True, help="Models here are reused.")
+def main(suites, **settings):
+    """Run SUITES (by default all that need no GPU) on a quiet machine."""
+    settings["work"].mkdir(parents=True, exist_ok=True)
+    for suite in suites or [name for name in SUITES[:-1] if name != "zoo" or settings["photos"]]:
+        rows = import_module(f"benchmarks.{suite}").run(SimpleNamespace(**settings))
+        lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+        table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+        print(table, flush=True)
+        before, after = re.split(f"(?s)(?<=<!-- {suite} -->\n).*?(?=<!-- end -->)", PAGE.read_text(), maxsplit=1)
+        write_atomically(PAGE, (before + table + after).encode())
+
+
+main()

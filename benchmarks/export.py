@@ -1,0 +1,37 @@
+"""How long `fmx export` takes, and what each set of passes does to CPU speed."""
+
+import time
+from functools import partial
+
+from benchmarks import subjects
+from fmx.export import graphs
+from fmx.export.simplification import PASSES, run_passes
+from fmx.models.architectures import ModelSpec, load_model
+from fmx.runtime.model_file import ModelFile
+from fmx.runtime.profiler.timing import take_turns
+from fmx.runtime.session import Session
+
+
+def run(settings):
+    scratch = settings.work / "timed.onnx"
+    scratch.unlink(missing_ok=True)
+    started = time.perf_counter()
+    subjects.built(scratch, "export", *filter(None, [settings.checkpoint]))
+    seconds = time.perf_counter() - started
+
+    module, card = load_model(settings.checkpoint, ModelSpec())
+    stock = subjects.stock(module, card.preprocessing.shape, settings.work / "stock.onnx").read_bytes()
+    merged = graphs.deserialize(stock)
+    run_passes(merged, PASSES["cuda"])
+    contents = {"Stock": stock, "`fmx export`": scratch.read_bytes(), "`--target cuda`": graphs.serialize(merged)}
+    sessions = {name: Session(ModelFile(name, content), "cpu") for name, content in contents.items()}
+    timings = take_turns({name: partial(each.run, each.model.random_batch(1)) for name, each in sessions.items()}, 4)
+    return [
+        {
+            "Graph": name,
+            "Nodes": len(graphs.deserialize(content).graph),
+            "CPU speed": f"{timings['Stock'].p50_ms / timings[name].p50_ms:.3f}x",
+            "Whole command": f"{seconds:.1f} s" if name == "`fmx export`" else "",
+        }
+        for name, content in contents.items()
+    ]

@@ -1,0 +1,95 @@
+"""Whole folders: fmx beside a torchvision DataLoader that feeds ONNX Runtime, and beside the bare model."""
+
+from functools import partial
+
+import numpy as np
+import onnxruntime as ort
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+import fmx
+from benchmarks import subjects
+from benchmarks.engines import OnnxRuntime, best_milliseconds
+from fmx.runtime.datasets import open_dataset
+from fmx.runtime.machine import usable_cpus
+from fmx.runtime.model_file import EDGE_MODEL
+from fmx.runtime.profiler.timing import take_turns
+
+
+def small_pngs(settings, count):
+    folder = settings.work / f"pngs-{count}"
+    if not folder.exists():
+        (folder / "all").mkdir(parents=True)
+        test = open_dataset(settings.data, "test")
+        for number in range(count):
+            Image.fromarray(test.picture(number)).save(folder / f"all/{number}.png")
+    return folder
+
+
+def large_jpegs(settings, count):
+    """Garments on white with sensor-like noise, so that each file has the 2 to 3 MB of a phone's."""
+    folder = settings.work / f"jpegs-{count}"
+    if not folder.exists():
+        (folder / "all").mkdir(parents=True)
+        test, noise = (
+            open_dataset(settings.data, "test"),
+            np.random.default_rng(0).integers(0, 14, (3000, 4000, 3), "u1"),
+        )
+        for number in range(count):
+            path = folder / f"all/{number}.jpg"
+            if number >= 10:
+                path.hardlink_to(folder / f"all/{number % 10}.jpg")
+                continue
+            photo = Image.new("RGB", (4000, 3000), (240,) * 3)
+            photo.paste(Image.fromarray(240 - test.picture(number).clip(0, 240)).resize((2400, 2400)), (800, 300))
+            Image.fromarray(np.asarray(photo) + noise).save(path, quality=90)
+    return folder
+
+
+def grey(path):
+    return Image.open(path).convert("L")
+
+
+def data_loader(folder, model, size, workers, threads):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning would starve the workers
+    session = ort.InferenceSession(model, options)
+    pictures = datasets.ImageFolder(
+        folder, transforms.Compose([transforms.Resize(size), transforms.ToTensor()]), loader=grey
+    )
+    for batch, _ in DataLoader(pictures, batch_size=min(32, len(pictures) // 20), num_workers=workers):
+        session.run(None, {"input": batch.numpy()})
+
+
+def with_fmx(folder, model):
+    for _ in fmx.Classifier(model).stream(fmx.find_images([folder])):
+        pass
+
+
+def run(settings):
+    fast = subjects.optimized(subjects.googlenet(settings), settings.data)
+    cases = (
+        ("10,000 28x28 PNGs", small_pngs(settings, 10_000), 10_000, "edge", EDGE_MODEL),
+        ("1,000 28x28 PNGs", small_pngs(settings, 1000), 1000, "optimized GoogLeNet", fast),
+        ("200 12-megapixel JPEGs", large_jpegs(settings, 200), 200, "edge", EDGE_MODEL),
+    )
+    rows = []
+    for title, folder, count, name, model in cases:
+        engine = OnnxRuntime(model)
+        shape = engine.file.input_shape
+        peer = partial(data_loader, folder, model, shape[1:], usable_cpus(), usable_cpus())
+        timings = take_turns({"fmx": partial(with_fmx, folder, model), "peer": peer}, 0.01)
+        rates = {key: 1000 * count / timing.p50_ms for key, timing in timings.items()}
+        bare = 64_000 / best_milliseconds({"bare": engine}, {"bare": shape}, 64, 0.6)["bare"]
+        rows.append(
+            {
+                "Folder": title,
+                "Model": name,
+                "fmx, images/s": f"{rates['fmx']:,.0f}",
+                "Against the DataLoader": f"{rates['fmx'] / rates['peer']:.2f}x",
+                "Of the bare model's rate": f"{rates['fmx'] / bare:.0%}",
+            }
+        )
+    return rows

@@ -1,0 +1,49 @@
+"""The headline: the GoogLeNet through fmx, beside OpenVINO + NNCF INT8 and ONNX Runtime's own quantizer."""
+
+from types import SimpleNamespace
+
+from onnxruntime.quantization import quantize_static
+
+from benchmarks import subjects
+from benchmarks.engines import OnnxRuntime, OpenVino, answers, best_milliseconds, calibration_pictures
+from fmx.runtime.datasets import open_dataset
+from fmx.runtime.model_file import EDGE_MODEL, ModelFile
+
+PEER, DEFAULTS, EDGE = "OpenVINO + NNCF INT8", "ONNX Runtime `quantize_static`, defaults", "Bundled edge model"
+
+
+def default_quantization(model, calibration):
+    path, feeds = model.with_suffix(".default-int8.onnx"), iter({"input": batch} for batch in calibration[:32])
+    if not path.exists():
+        quantize_static(subjects.for_peers(model), path, SimpleNamespace(get_next=lambda: next(feeds, None)))
+    return path
+
+
+def run(settings):
+    model = subjects.googlenet(settings)
+    calibration = calibration_pictures(settings.data, model)
+    engines = {
+        "`fmx export`, FP32": OnnxRuntime(model),
+        DEFAULTS: OnnxRuntime(default_quantization(model, calibration)),
+        PEER: OpenVino(model, calibration),
+        "`fmx optimize --no-prune`": OnnxRuntime(subjects.quantized(model, settings.data)),
+        "`fmx optimize`": OnnxRuntime(subjects.optimized(model, settings.data)),
+        EDGE: OnnxRuntime(EDGE_MODEL),
+    }
+    recipes = {name: ModelFile(EDGE_MODEL if name == EDGE else model).card.preprocessing for name in engines}
+    shapes = {name: recipe.shape for name, recipe in recipes.items()}
+    single, batched = (best_milliseconds(engines, shapes, size, seconds) for size, seconds in ((1, 3), (16, 1)))
+    test = open_dataset(settings.data, "test")
+    return [
+        {
+            "Path": name,
+            "ms, batch 1": f"{single[name]:.2f}",
+            "Speed, batch 1": f"{single[PEER] / single[name]:.2f}x",
+            "Speed, batch 16": f"{batched[PEER] / batched[name]:.2f}x",
+            "Top-1": "not measured"
+            if name == DEFAULTS
+            else f"{(answers(engine, test, recipes[name], settings.work) == test.targets).mean():.2%}",
+            "MB": f"{engine.path.stat().st_size / 1e6:.1f}",
+        }
+        for name, engine in engines.items()
+    ]

@@ -1,0 +1,40 @@
+"""One picture, as a whole process: `fmx infer` beside a PyTorch script."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import subjects
+from fmx.models.architectures import ModelSpec, load_model
+from fmx.runtime.datasets import SAMPLE_PICTURE
+from fmx.runtime.model_file import EDGE_MODEL
+from fmx.runtime.profiler.timing import take_turns
+
+# A child inherits its parent's peak, so a small go-between starts it.
+PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], capture_output=True); print(r.getrusage(-1).ru_maxrss)"
+
+
+def run(settings):
+    model, weights = subjects.googlenet(settings), settings.work / "weights.pth"
+    torch.save(load_model(settings.checkpoint, ModelSpec())[0].state_dict(), weights)
+    files = {"FP32": model, "optimized": subjects.optimized(model, settings.data), "edge model": EDGE_MODEL}
+    commands = {
+        "PyTorch script": [sys.executable, Path(__file__).parent / "peers/pytorch_infer.py", weights, SAMPLE_PICTURE]
+    }
+    commands |= {
+        f"`fmx infer`, {name}": [*subjects.FMX, "infer", SAMPLE_PICTURE, "-m", path] for name, path in files.items()
+    }
+    launch = partial(subprocess.run, check=True, capture_output=True)
+    timings = take_turns({name: partial(launch, command) for name, command in commands.items()}, 1)
+    return [
+        {
+            "Command": name,
+            "Seconds": f"{timing.p50_ms / 1000:.2f}",
+            "Speed": f"{timings['PyTorch script'].p50_ms / timing.p50_ms:.1f}x",
+            "Peak MB": round(int(launch([sys.executable, "-c", PEAK, *commands[name]]).stdout) * 1024 / 1e6),
+        }
+        for name, timing in timings.items()
+    ]

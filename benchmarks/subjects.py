@@ -1,0 +1,43 @@
+"""The model files that the suites compare. Each is built once, in the work folder."""
+
+import subprocess
+import sys
+
+from fmx.export import graphs
+from fmx.export.simplification import PLAIN_BRANCHES, run_passes
+
+FMX = [sys.executable, "-m", "fmx"]
+
+
+def built(path, *arguments):
+    if not path.exists():
+        subprocess.run([*FMX, *map(str, arguments), "-o", path], check=True, stdout=sys.stderr)
+    return path
+
+
+def googlenet(settings):
+    return built(settings.work / "googlenet.onnx", "export", *filter(None, [settings.checkpoint]))
+
+
+def optimized(model, data):
+    return built(model.with_suffix(".fast.onnx"), "optimize", "-m", model, "--data", data)
+
+
+def quantized(model, data):
+    return built(model.with_suffix(".int8.onnx"), "optimize", "-m", model, "--data", data, "--no-prune")
+
+
+def for_peers(model):
+    """Peers get each activation next to its convolution, as PyTorch exports it and as they fuse it best."""
+    graph, path = graphs.deserialize(model.read_bytes()), model.with_suffix(".plain.onnx")
+    run_passes(graph, PLAIN_BRANCHES)
+    path.write_bytes(graphs.serialize(graph))
+    return path
+
+
+def stock(module, shape, path):
+    """What `torch.onnx.export` gives, with none of fmx's passes."""
+    from fmx.export.tracing import trace
+
+    path.write_bytes(graphs.serialize(trace(module, shape)[0]))
+    return path

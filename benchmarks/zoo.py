@@ -1,0 +1,38 @@
+"""timm's pretrained models through `fmx optimize`, beside OpenVINO + NNCF INT8."""
+
+from benchmarks import subjects
+from benchmarks.engines import (
+    CALIBRATION_IMAGES,
+    OnnxRuntime,
+    OpenVino,
+    answers,
+    best_milliseconds,
+    calibration_pictures,
+)
+from fmx.runtime.datasets import open_dataset
+from fmx.runtime.model_file import ModelFile
+
+NAMES = ("resnet18.a1_in1k", "resnet50.a1_in1k", "inception_v3.tv_in1k", "mobilenetv3_small_100.lamb_in1k")
+
+
+def run(settings):
+    return [compare(name, settings) for name in NAMES]
+
+
+def compare(name, settings):
+    short_name = name.partition(".")[0]
+    model = subjects.built(settings.work / f"{short_name}.onnx", "export", "--arch", f"timm:{name}")
+    card, fast = ModelFile(model).card, OnnxRuntime(subjects.optimized(model, settings.photos))
+    engines = {"fmx": fast, "OpenVINO": OpenVino(model, calibration_pictures(settings.photos, model))}
+    shapes = dict.fromkeys(engines, card.preprocessing.shape)
+    row = {"Model": short_name, "fmx chose": fast.file.card.precision.upper()}
+    for size in (1, 16):
+        milliseconds = best_milliseconds(engines, shapes, size, 1.5 if size == 1 else 0.6)
+        row[f"Speed, batch {size}"] = f"{milliseconds['OpenVINO'] / milliseconds['fmx']:.2f}x"
+    unseen = open_dataset(settings.photos, "train").matched_to(card).shuffled().select(slice(CALIBRATION_IMAGES, None))
+    given = {
+        key: answers(each, unseen, card.preprocessing, settings.work)
+        for key, each in {"FP32": OnnxRuntime(model), **engines}.items()
+    }
+    row |= {f"Top-1, {key}": f"{(each == unseen.targets).mean():.1%}" for key, each in given.items()}
+    return row | {f"Changed, {key}": f"{(given[key] != given['FP32']).mean():.1%}" for key in engines}

@@ -1,0 +1,102 @@
+"""Every file that fmx writes goes through `atomic_path`; these break it in each way, through real commands."""
+
+import errno
+import resource
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from fmx.runtime.datasets import SAMPLE
+from tests.helpers import FMX, Result, colour_folders, swatch
+
+
+@pytest.fixture
+def earlier():
+    Path("out").mkdir()
+    Path("out/file").write_text("earlier")
+    yield "out/file"
+    assert Path("out/file").read_text() == "earlier"
+
+
+@pytest.fixture
+def long_run(colours, earlier):
+    """An infer that has begun to write, and is held up by its unread output."""
+    swatch("red", "a.png")
+    command = [*FMX, "infer", *["a.png"] * 5000, "-m", colours, "--csv", earlier]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        yield process
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_signal_midway(long_run, number, status):
+    long_run.send_signal(number)
+    assert "Traceback" not in long_run.communicate()[1] and long_run.returncode == status
+    assert [each.name for each in Path("out").iterdir() if number != signal.SIGKILL or each.name[0] != "."] == ["file"]
+
+
+def test_a_closed_pipe(long_run):
+    long_run.stdout.close()
+    assert long_run.wait() == 1 and "Error" not in long_run.stderr.read()
+
+
+def test_a_real_write_failure(colours, earlier):
+    command = [*FMX, "infer", colour_folders("data", count=9), "-m", colours, "--csv", earlier]
+    done = subprocess.run(
+        command, capture_output=True, text=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))
+    )
+    Result(done.returncode, done.stdout, done.stderr).assert_fails("cannot write out/file")
+
+
+WRITERS = {
+    "export": lambda model, path: (
+        "export",
+        "--arch",
+        "torch.nn:Flatten",
+        "--size",
+        2,
+        "--mean",
+        0,
+        "--std",
+        1,
+        "-o",
+        path,
+    ),
+    "optimize": lambda model, path: ("optimize", "-m", model, "--data", colour_folders("data", count=12), "-o", path),
+    "train": lambda model, path: (
+        "train",
+        "--data",
+        SAMPLE,
+        "--arch",
+        "resnet",
+        "--size",
+        8,
+        "--epochs",
+        0.1,
+        "-o",
+        path,
+    ),
+    "eval": lambda model, path: ("eval", "-m", model, "--data", colour_folders("data"), "--html", path),
+    "profile": lambda model, path: ("profile", model, "--batch", 1, "--seconds", 0.01, "--html", path),
+}
+
+
+@pytest.mark.parametrize("command", WRITERS)
+@pytest.mark.parametrize(("broken", "number"), [("os.fsync", errno.ENOSPC), ("tempfile.TemporaryFile", errno.EROFS)])
+def test_a_full_disk_or_a_read_only_folder(cli, colours, earlier, monkeypatch, command, broken, number):
+    def fail(*_, **options):
+        if number == errno.ENOSPC or "dir" in options:
+            raise OSError(number, "no room" if number == errno.ENOSPC else "read-only")
+        return tempfile.NamedTemporaryFile()
+
+    monkeypatch.setattr(broken, fail)
+    cli(*WRITERS[command](colours, earlier)).assert_fails("cannot write out/file")
+    assert [each.name for each in Path("out").iterdir()] == ["file"]
+
+
+def test_the_output_is_never_the_input(cli, earlier):
+    Path("link").symlink_to(earlier)
+    cli("export", earlier, "-o", "link").assert_fails("also an input")

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+import fmx  # first, so that telemetry is off before any library loads
+from tests import helpers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process."""
+    from fmx.cli.main import run
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return helpers.Result(status, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def googlenet(tmp_path_factory):
+    """The export of the bundled GoogLeNet."""
+    return fmx.export_checkpoint(path=tmp_path_factory.mktemp("googlenet") / "model.onnx")
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """A model file that says whether a picture is red, green or blue."""
+    return helpers.save_colour_model(tmp_path_factory.mktemp("colours") / "colours.onnx")
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A small Inception classifier, fitted to the sample: the module and its export."""
+    module = helpers.fitted_small_network()
+    path = tmp_path_factory.mktemp("small") / "small.onnx"
+    return module, fmx.export_model(module, path, preprocessing=helpers.SMALL_RECIPE, labels=helpers.FASHION_MNIST)

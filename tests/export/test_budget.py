@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from fmx.export.search.budget import charge, hardest_hit_class, images_to_confirm, measure_loss
+from fmx.export.search.trials import split_images
+from tests.helpers import sample
+
+
+def simulate(rng, images, noise):
+    """Return a calibrated model's logits, a noisy copy of them, and labels."""
+    logits = 4 * rng.normal(size=(images, 10))
+    return logits, logits + noise * rng.normal(size=logits.shape), (logits + rng.gumbel(size=logits.shape)).argmax(1)
+
+
+def test_a_pruned_models_charge_covers_its_true_drop():
+    rng = np.random.default_rng(0)
+    truth = measure_loss(*simulate(rng, 1_000_000, 0.3))
+    assert truth.expected == pytest.approx(truth.drop, rel=0.1)
+    charges = np.array([charge(measure_loss(*simulate(rng, 2000, 0.3)), pruned=True) for _ in range(200)])
+    assert np.mean(charges >= truth.drop) >= 0.95
+
+
+def test_a_few_pictures_with_no_losses_prove_nothing():
+    rng = np.random.default_rng(0)
+    assert charge(measure_loss(*simulate(rng, 100, 0)), pruned=True) > 0.5
+    assert charge(measure_loss(*simulate(rng, images_to_confirm(0.5), 0)), pruned=True) < 0.5
+
+
+def test_without_labels_every_changed_answer_counts():
+    original = np.tile([0.0, 0.001], (1000, 1))
+    candidate = np.concatenate([original[:990], -original[:10]])
+    assert charge(measure_loss(original, candidate, None), pruned=False) > 1
+
+
+def test_a_class_that_bears_the_loss_is_named():
+    targets = np.arange(1000) % 10
+    original = np.eye(10)[targets]
+    assert (
+        hardest_hit_class(original, np.eye(10)[np.where(np.arange(1000) < 50, (targets + 1) % 10, targets)], targets)
+        is None
+    )
+    assert hardest_hit_class(original, np.eye(10)[np.where(targets == 6, 0, targets)], targets) == (6, 100)
+
+
+def test_the_three_sets_share_no_picture():
+    splits = split_images(sample(), 10**9)
+    assert sorted([*splits.calibration.rows, *splits.choice.rows, *splits.confirmation.rows]) == list(range(200))

@@ -1,0 +1,25 @@
+"""Files that a released fmx wrote must open in every later one. Add fixtures for a new version; never replace these."""
+
+import pytest
+
+import fmx
+from tests.helpers import COLOURS, ROOT, swatch
+
+V1 = ROOT / "tests/fixtures/v1"
+
+
+def assert_whole(path):
+    classifier = fmx.Classifier(path)
+    assert [each.label for each in classifier.predict(map(swatch, COLOURS))] == list(COLOURS)
+    assert classifier.preprocessing.shape == (3, 8, 8) and classifier.card.source.architecture == "resnet"
+    assert classifier.card.measured["train"]["seed"] == 0
+
+
+def test_a_version_1_model_file():
+    assert_whole(V1 / "model.onnx")
+    assert fmx.Classifier(V1 / "model.onnx").model.layers[0].name == "stages.0.0"
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pth", "checkpoint.safetensors"])
+def test_a_version_1_checkpoint(name):
+    assert_whole(fmx.export_checkpoint(V1 / name, "model.onnx").path)

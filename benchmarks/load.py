@@ -12,7 +12,8 @@ SCRIPT = """
 local requests, turn = {}, 0
 function init(args)
   for n = 2, #args do
-    table.insert(requests, wrk.format("POST", "/predict", {["Content-Type"] = args[1]}, io.open(args[n], "rb"):read("*a")))
+    local body = io.open(args[n], "rb"):read("*a")
+    table.insert(requests, wrk.format("POST", "/predict", {["Content-Type"] = args[1]}, body))
   end
 end
 function request() turn = turn % #requests + 1; return requests[turn] end

@@ -1,5 +1,6 @@
 """One picture, as a whole process: `fmx infer` beside a PyTorch script."""
 
+import compileall
 import subprocess
 import sys
 from functools import partial
@@ -14,10 +15,15 @@ from fmx.runtime.model_file import EDGE_MODEL
 from fmx.runtime.profiler.timing import take_turns
 
 # A child inherits its parent's peak, so a small go-between starts it.
-PEAK = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], capture_output=True); print(r.getrusage(-1).ru_maxrss)"
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def run(settings):
+    compileall.compile_dir(EDGE_MODEL.parents[2], quiet=1)  # as pip does on install
     model, weights = subjects.googlenet(settings), settings.work / "weights.pth"
     torch.save(load_model(settings.checkpoint, ModelSpec())[0].state_dict(), weights)
     files = {"FP32": model, "optimized": subjects.optimized(model, settings.data), "edge model": EDGE_MODEL}

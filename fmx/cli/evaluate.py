@@ -28,7 +28,7 @@ def evaluate(data: Path, model: Path | None, html: Path | None, as_json: bool, *
 
     classifier = evaluation.Classifier(model, **settings)
     if html:
-        check_writable(html, classifier.model.path)
+        check_writable(html, classifier.model.path, settings["labels"])
     result = evaluation.evaluate(data, classifier)
     for name, error in result.errors.items():
         note(f"error: {name}: {error}")

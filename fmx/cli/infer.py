@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @click.argument("paths", nargs=-1, required=True)
 @options.model
 @click.option("--top-k", type=options.POSITIVE, default=5, show_default=True, help="Classes to list for each picture.")
-@click.option("--csv", type=options.PATH, help="Also write the results as CSV.")
+@click.option("--csv", type=options.ReportPath(), help="Also write the results as CSV.")
 @click.option("--show-input", type=options.PATH, metavar="DIR", help="Save what the model saw, as PNG files.")
 @click.option("--ray", metavar="ADDRESS", help="Score on a Ray cluster; 'local' starts one.")
 @options.labels

@@ -29,7 +29,7 @@ def optimize(html: Path | None, as_json: bool, **settings: Any) -> None:
     from fmx.export.search import report, run
 
     if html:
-        check_writable(html, settings["model"])
+        check_writable(html, settings["model"], settings["labels"])
     result = run.optimize(**settings)
     measured = result.card.measured["optimize"]
     if as_json:

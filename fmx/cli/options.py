@@ -24,6 +24,14 @@ class Number(click.FloatRange):
         return number
 
 
+class ReportPath(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        from fmx.runtime.folders import check_not_data
+
+        check_not_data(value)
+        return Path(value)
+
+
 class Several(click.ParamType):
     """Values separated by commas."""
 
@@ -52,7 +60,7 @@ threads = click.option(
     "--threads", type=click.IntRange(1, MAX_THREADS), help="CPU threads.  [default: the CPUs allowed]"
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines and nothing else.")
-html = click.option("--html", type=PATH, help="Also write an offline HTML report.")
+html = click.option("--html", type=ReportPath(), help="Also write an offline HTML report.")
 labels = click.option("--labels", type=PATH, help="Class names, one per line, in the model's order.")
 target = click.option(
     "--target",

@@ -13,7 +13,7 @@ from fmx.export.search.run import optimize
 from fmx.export.search.trials import MIN_IMAGES
 from fmx.models.training.run import TrainSettings, fit_network, split_validation
 from fmx.runtime.card import Card
-from fmx.runtime.classifier import Classifier, probabilities
+from fmx.runtime.classifier import Classifier
 from fmx.runtime.datasets import Dataset, open_dataset
 from fmx.runtime.errors import FmxError
 from fmx.runtime.files import ARTIFACTS, StrPath, check_writable
@@ -53,7 +53,7 @@ class _Teacher:
         unseen = batch.select(np.isnan(self._logits[batch.rows, 0]))
         if len(unseen):
             scores = self._classifier.logits(unseen.tensor(self._classifier.preprocessing))
-            self._logits[unseen.rows] = np.log(probabilities(scores).clip(1e-30))
+            self._logits[unseen.rows] = np.log(self._classifier.confidences(scores).clip(1e-30))
         return self._logits[batch.rows]
 
 
@@ -67,12 +67,13 @@ def distill(
     """Write the optimized student to `output`, with its checkpoint and FP32 export beside it."""
     classifier = Classifier(teacher, settings.device, settings.threads)
     path = Path(output)
-    checkpoint, exported = path.with_suffix(".pth"), path.with_suffix(".fp32.onnx")
+    checkpoint, exported = path.with_suffix(".distilled.pth"), path.with_suffix(".distilled.onnx")
     for each in (path, checkpoint, exported):
         check_writable(each, classifier.model.path)
-    dataset = open_dataset(data, "train").matched_to(classifier.card)
-    if len(dataset) < MIN_IMAGES:
-        raise FmxError(f"distill needs at least {MIN_IMAGES} pictures, and the data has {len(dataset)}")
+    dataset = open_dataset(data, "train").matched_to(classifier.card).readable()
+    training, validation = split_validation(dataset, settings.seed)
+    if len(training) < MIN_IMAGES:
+        raise FmxError(f"distill needs at least {MIN_IMAGES} pictures to train on, and the data leaves {len(training)}")
     height, width = classifier.preprocessing.size
     scale = (settings.size or min(56, height, width)) / min(height, width)
     card = Card(
@@ -85,8 +86,8 @@ def distill(
     oracle = _Teacher(classifier, len(dataset.pictures))
     fit_network(dataset, card, checkpoint, settings, oracle)
     export_checkpoint(checkpoint, exported)
-    optimize(exported, dataset, path, max_drop=max_drop, threads=settings.threads)
-    return _compare(classifier, oracle, path, checkpoint, split_validation(dataset, settings.seed)[1])
+    optimize(exported, training, path, max_drop=max_drop, threads=settings.threads)
+    return _compare(classifier, oracle, path, checkpoint, validation)
 
 
 def _compare(teacher: Classifier, oracle: _Teacher, path: Path, checkpoint: Path, validation: Dataset) -> Distillation:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
-from torch import nn
+from torch import Tensor, nn
 
 from fmx.export.packing import pack
 from fmx.export.parity import Parity, compare
@@ -17,7 +17,7 @@ from fmx.export.tracing import check_exportable, trace
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.builders import own_module
 from fmx.runtime.card import Card, Source, Target
-from fmx.runtime.completion import Recipe, revised
+from fmx.runtime.completion import ONE_SCORE, Recipe, revised
 from fmx.runtime.datasets import Dataset, open_dataset
 from fmx.runtime.errors import FmxError, first_line
 from fmx.runtime.evaluation import wilson_interval
@@ -53,7 +53,7 @@ def export_model(
     if (preprocessing is None) == (input_shape is None):
         raise FmxError("give either preprocessing (for a classifier) or input_shape, such as (1, 3, 100, 100)")
     try:
-        module = copy.deepcopy(module).cpu().float().eval()
+        module = copy.deepcopy(module, _computed_tensors(module)).cpu().float().eval()
     except Exception as error:
         raise FmxError(f"cannot copy the module: {first_line(error)}") from error
     digest = hashlib.sha256()
@@ -65,6 +65,12 @@ def export_model(
         source=Source(architecture=type(module).__name__, sha256=digest.hexdigest()),
     )
     return _export(module, card, Path(path), data, target, tuple((input_shape or ())[1:]))
+
+
+def _computed_tensors(module: nn.Module) -> dict[int, Tensor]:
+    """Return stand-ins for the weights that pruning and weight_norm hooks compute, which `deepcopy` refuses."""
+    found = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor))
+    return {id(tensor): tensor.detach().clone() for tensor in found if not tensor.is_leaf}
 
 
 def export_checkpoint(
@@ -111,6 +117,10 @@ def _export(
     check_writable(path)
     shape = card.preprocessing.shape if card.preprocessing else shape
     output = check_exportable(module, shape)
+    if card.preprocessing and output.shape == (1,):
+        raise FmxError(f"the model {ONE_SCORE}")
+    if output.ndim > 1 and (card.labels or data is not None):
+        raise FmxError(f"a classifier gives one score per class, not {tuple(output.shape)}; end it with a Flatten")
     if output.ndim == 1 and card.preprocessing and not card.labels:
         log.info("assumed labels (change them with --labels): the class numbers")
         card = replace(card, labels=numbered(len(output)))

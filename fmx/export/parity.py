@@ -104,7 +104,7 @@ def _real_pictures(card: Card, data: Dataset | None) -> Dataset | None:
     if card.preprocessing is None:
         return None
     if data is not None:
-        return data.matched_to(card).shuffled().select(slice(_DATA_IMAGES))
+        return data.matched_to(card).shuffled().select(slice(_DATA_IMAGES)).readable()
     sample = open_dataset(SAMPLE, "train").select(slice(_SAMPLE_IMAGES))
     if card.preprocessing.garment and len(card.labels) == len(sample.classes):
         return sample.matched_to(card)

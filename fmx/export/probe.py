@@ -26,7 +26,5 @@ class Probe:
 
     def __call__(self, feed: np.ndarray | Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         arrays = {self.inputs[0]: feed} if isinstance(feed, np.ndarray) else feed
-        results = self._session.run(
-            self._outputs, {name: arrays[name].astype(np.float32, copy=False) for name in self.inputs}
-        )
+        results = self._session.run(self._outputs, {name: arrays[name] for name in self.inputs})
         return dict(zip(self._outputs, results, strict=True))

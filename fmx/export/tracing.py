@@ -40,6 +40,8 @@ def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
         problem = f"a batch of 3 fails with: {first_line(error)}"
     if problem:
         raise FmxError(f"forward fixes the batch size ({problem}); reshape with x.flatten(1) or x.size(0)")
+    if single.shape != (1, *first.shape[1:]):
+        raise FmxError(f"a batch of 1 gives the shape {tuple(single.shape)}; use x.flatten(1), not x.squeeze()")
     if not torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True):
         raise FmxError(
             "two PyTorch runs disagree, so forward is random in eval mode; give dropout training=self.training"

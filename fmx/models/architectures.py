@@ -1,11 +1,13 @@
 """From `--arch` and a checkpoint to a PyTorch module, with all that is known about its labels and preprocessing."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 from msgspec.structs import asdict, replace
 from torch import nn
 
-from fmx.models import builders
+from fmx.models import builders, user_code
 from fmx.models.checkpoints import BUNDLED_CHECKPOINT, Checkpoint, read_checkpoint
 from fmx.runtime.card import Card, Source
 from fmx.runtime.completion import Recipe, revised
@@ -31,11 +33,11 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
     arch = spec.arch or _recorded_architecture(exported)
     if path is None and arch in (None, "googlenet"):
         path = BUNDLED_CHECKPOINT
-    checkpoint = read_checkpoint(path, spec.trust_pickle) if path is not None else None
-    recorded = (checkpoint.card if checkpoint else None) or exported
-    arch = spec.arch or _recorded_architecture(recorded) or builders.recognise(checkpoint)
-    options = (recorded.source.options if recorded else {}) | spec.options
-    built = _build(arch, checkpoint, options)
+    with user_code.definitions(arch) if arch and user_code.is_user_code(arch) else nullcontext() as names:
+        checkpoint = read_checkpoint(path, spec.trust_pickle) if path is not None else None
+        recorded = (checkpoint.card if checkpoint else None) or exported
+        arch = spec.arch or _recorded_architecture(recorded) or builders.recognise(checkpoint)
+        built = _build(arch, checkpoint, (recorded.source.options if recorded else {}) | spec.options, names)
     if unused := spec.options.keys() - built.options.keys():
         raise FmxError(f"{arch} has no setting {some(sorted(unused))}")
 
@@ -46,7 +48,7 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
     if spec.labels is not None and not recorded and not builders.are_garments(card.labels):
         known = {**known, "garment": False}
     source = Source(
-        architecture=builders.without_folders(arch), options=built.options, sha256=sha256(path) if path else ""
+        architecture=user_code.without_folders(arch), options=built.options, sha256=sha256(path) if path else ""
     )
     card = replace(card, preprocessing=revised(known, spec.preprocessing), source=source)
     if not recorded:
@@ -54,7 +56,9 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
     return built.module.float().eval(), card
 
 
-def _build(arch: str, checkpoint: Checkpoint | None, options: builders.Options) -> builders.Built:
+def _build(
+    arch: str, checkpoint: Checkpoint | None, options: builders.Options, names: dict[str, Any] | None
+) -> builders.Built:
     family, _, name = arch.partition(":")
     if checkpoint and checkpoint.module:
         return builders.own_module(checkpoint.module)
@@ -66,8 +70,8 @@ def _build(arch: str, checkpoint: Checkpoint | None, options: builders.Options) 
         from fmx.models.zoo import from_timm
 
         return from_timm(name, checkpoint)
-    if name:
-        return builders.from_user_code(arch, checkpoint)
+    if names is not None:
+        return user_code.from_user_code(arch, names, checkpoint)
     if arch not in ("googlenet", "resnet"):
         raise FmxError(
             f"unknown --arch {arch!r}; use googlenet, resnet, torchvision:NAME, timm:NAME or FILE.py:CALLABLE"

@@ -1,12 +1,7 @@
-"""Building fmx's own architectures and users' code to fit a checkpoint."""
+"""Building fmx's own architectures to fit a checkpoint."""
 
-import importlib
-import inspect
-import runpy
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,8 +9,7 @@ from torch import Tensor, nn
 from fmx.models.checkpoints import Checkpoint, Weights, find_weight, load_strictly
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
-from fmx.runtime.errors import FmxError, first_line
-from fmx.runtime.files import existing_file
+from fmx.runtime.errors import FmxError
 from fmx.runtime.labels import FASHION_MNIST, simplified
 
 Options = dict[str, bool | int | float]
@@ -74,68 +68,18 @@ def resnet(checkpoint: Checkpoint) -> Built:
     return Built(module, {"channels": channels, "size": (32, 32), **_UNIT_RANGE}, options={"width": width})
 
 
-def from_user_code(arch: str, checkpoint: Checkpoint | None) -> Built:
-    location, _, name = arch.rpartition(":")
-    is_file = location.endswith(".py")
-    folder = str(existing_file(location, "architecture file").resolve().parent if is_file else Path.cwd())
-    sys.path.insert(0, folder)  # for the file's own imports
-    try:
-        namespace = runpy.run_path(location) if is_file else vars(importlib.import_module(location))
-        if name not in namespace:
-            raise FmxError(f"{location} has no {name!r}")
-        factory = namespace[name]
-        module = factory if isinstance(factory, nn.Module) else factory(**_arguments(factory, checkpoint))
-    except FmxError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise FmxError(f"cannot build {arch}: {type(error).__name__}: {first_line(error)}") from error
-    finally:
-        sys.path.remove(folder)
-    if not isinstance(module, nn.Module):
-        raise FmxError(f"{arch} returned {type(module).__name__}, not a torch.nn.Module")
-    if checkpoint:
-        load_strictly(module, checkpoint.weights)
-    return own_module(module)
-
-
 def own_module(module: nn.Module) -> Built:
-    return Built(module, {"channels": input_channels(module.state_dict()) or 1})
+    channels = input_channels(module.state_dict())
+    return Built(module, {"channels": channels} if channels else {})
 
 
 def input_channels(weights: Weights) -> int | None:
     """Return the channels of the first convolution that can take a picture."""
-    return next((w.shape[1] for key, w in weights.items() if _is_weight(key, w, 4) and w.shape[1] in (1, 3)), None)
+    return next((weight.shape[1] for weight in layer_weights(weights, 4) if weight.shape[1] in (1, 3)), None)
 
 
-def without_folders(arch: str) -> str:
-    location, _, name = arch.rpartition(":")
-    return f"{Path(location).name}:{name}" if location.endswith(".py") else arch
-
-
-def _arguments(factory: Callable[..., object], checkpoint: Checkpoint | None) -> dict[str, int]:
-    """Fill in the usual names for the channel and class counts from the checkpoint's first and last layers."""
-    if checkpoint is None:
-        return {}
-    weights = checkpoint.weights
-    heads = [len(w) for key, w in weights.items() if _is_weight(key, w, 2)]
-    heads = heads or [len(w) for key, w in weights.items() if _is_weight(key, w, 4)]
-    facts = dict.fromkeys(("num_classes", "n_classes", "classes"), heads[-1] if heads else None)
-    facts |= dict.fromkeys(("in_channels", "in_chans", "num_channels"), input_channels(weights))
-    parameters = inspect.signature(factory).parameters
-    arguments = {name: value for name, value in facts.items() if value and name in parameters}
-    if arguments and all(parameters[name].default is not inspect.Parameter.empty for name in arguments):
-        default = factory()
-        if isinstance(default, nn.Module) and _shapes(default.state_dict()) == _shapes(weights):
-            return {}  # safetensors sorts its keys, so first and last can mislead
-    return arguments
-
-
-def _shapes(weights: Weights) -> list[tuple[int, ...]]:
-    return sorted(tuple(w.shape) for w in weights.values() if not nn.parameter.is_lazy(w) and w.ndim)
-
-
-def _is_weight(key: str, tensor: Tensor, rank: int) -> bool:
-    return key.endswith("weight") and not nn.parameter.is_lazy(tensor) and tensor.ndim == rank
+def layer_weights(weights: Weights, rank: int) -> list[Tensor]:
+    return [w for key, w in weights.items() if "weight" in key and not nn.parameter.is_lazy(w) and w.ndim == rank]
 
 
 def _ends(weights: Weights, first_key: str, last_key: str, kind: type[nn.Module]) -> tuple[int, int, int]:

@@ -48,6 +48,8 @@ def read_checkpoint(path: StrPath, trust_pickle: bool = False) -> Checkpoint:
                 f"{path} holds pickled objects ({found[1]}), which can run code when loaded. Save weights only, with "
                 "torch.save(model.state_dict(), PATH), or pass --trust-pickle if you trust the file"
             ) from error
+        if trust_pickle and isinstance(error, ImportError | AttributeError):
+            raise FmxError(f"{path} needs its classes ({first_line(error)}); pass --arch FILE.py:CLASS") from error
         cause = "" if isinstance(error, pickle.UnpicklingError) else f": {first_line(error)}"
         raise FmxError(f"{path} is not a PyTorch or safetensors checkpoint, or is damaged{cause}") from error
     try:

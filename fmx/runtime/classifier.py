@@ -1,5 +1,6 @@
 """Pictures in, labels out."""
 
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
@@ -20,7 +21,7 @@ from fmx.runtime.plans import plan_for
 from fmx.runtime.pool import SessionPool
 from fmx.runtime.preprocess import prepare, to_tensor
 from fmx.runtime.progress import log
-from fmx.runtime.session import open_device
+from fmx.runtime.session import open_device, open_file
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -57,7 +58,7 @@ class Classifier:
         labels: Labels | None = None,
         preprocessing: Recipe | None = None,
     ) -> None:
-        self.model = path if isinstance(path, ModelFile) else ModelFile(path)
+        self.model = path if isinstance(path, ModelFile) else open_file(path, device, threads)
         self.card = complete_card(self.model, labels, preprocessing)
         assert self.card.preprocessing is not None
         self.labels, self.preprocessing = self.card.labels, self.card.preprocessing
@@ -100,12 +101,20 @@ class Classifier:
         """Run the model on a preprocessed float32 NCHW batch."""
         return self.session.run(batch)
 
+    def confidences(self, logits: np.ndarray) -> np.ndarray:
+        return logits if _are_probabilities(logits) and self._ends_in_softmax else _softmax(logits)
+
+    @cached_property
+    def _ends_in_softmax(self) -> bool:
+        """One row of logits can add up to 1 by chance, so ask the model about other inputs."""
+        return _are_probabilities(self.logits(self.model.random_batch(2) * np.array([-4, 4]).reshape(2, 1, 1, 1)))
+
     def rank(self, logits: np.ndarray, top_k: int) -> list[Prediction]:
         check_label_count(self.labels, logits.shape[-1])
         if not np.isfinite(logits).all():
             raise FmxError(f"{self.model.path} gives NaN or infinite scores; its weights are broken")
         order = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-        confidences = np.take_along_axis(probabilities(logits), order, axis=1)
+        confidences = np.take_along_axis(self.confidences(logits), order, axis=1)
         predictions = []
         for indices, values in zip(order.tolist(), confidences.tolist(), strict=True):
             top = [Score(index, self.labels[index], value) for index, value in zip(indices, values, strict=True)]
@@ -128,9 +137,15 @@ class Classifier:
 
 
 def probabilities(scores: np.ndarray) -> np.ndarray:
-    """Apply softmax, unless the model ends in one of its own."""
-    if scores.min() >= 0 and np.abs(scores.sum(axis=1) - 1).max() < 1e-5:
-        return scores
+    """Apply softmax to many rows of scores, unless the model has done so itself."""
+    return scores if _are_probabilities(scores) else _softmax(scores)
+
+
+def _are_probabilities(scores: np.ndarray) -> bool:
+    return bool(scores.min() >= 0 and np.abs(scores.sum(axis=1) - 1).max() < 0.01)
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
     powers = np.exp(scores - scores.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
 
@@ -138,4 +153,6 @@ def probabilities(scores: np.ndarray) -> np.ndarray:
 def _is_one_picture(images: object) -> bool:
     if isinstance(images, np.ndarray):
         return images.ndim < 3 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
-    return isinstance(images, str | os.PathLike | bytes | Image.Image) or not isinstance(images, Iterable)
+    return isinstance(images, str | os.PathLike | bytes | bytearray | io.IOBase | Image.Image) or not isinstance(
+        images, Iterable
+    )

@@ -34,7 +34,11 @@ class _Worker:
         paths = [os.fsdecode(path) for joined in rows["paths"] for path in joined.split(b"\0")]
         outcomes = self._classifier.stream(paths, self._top_k)
         answers = [(each.prediction, each.error, each.reframed) for each in outcomes]
-        return {"task": rows["task"].tolist(), "answers": [msgspec.json.encode(answers)]}
+        return {
+            "task": rows["task"].tolist(),
+            "answers": [msgspec.json.encode(answers)],
+            "provider": [self._classifier.provider],
+        }
 
 
 def stream_on_ray(
@@ -43,6 +47,8 @@ def stream_on_ray(
     """Yield what `classifier.stream` would, without the pixels. Every node must see the files at the same paths."""
     names = list(paths)
     tasks = [names[start : start + _PATHS_PER_TASK] for start in range(0, len(names), _PATHS_PER_TASK)]
+    if not tasks:
+        return
     with _connected(address) as ray:
         resources = ray.cluster_resources()
         gpus = 0 if device == "cpu" else int(resources.get("GPU", 0))
@@ -62,8 +68,11 @@ def stream_on_ray(
             num_gpus=min(gpus, 1),
         )
         # Tasks finish in any order, and Ray runs a killed worker's tasks again.
-        finished, due = {}, 0
+        finished, due, providers = {}, 0, set()
         for row in scored.iter_rows():
+            if row["provider"] not in providers:
+                providers.add(row["provider"])
+                log.info(f"Ray workers run it on {row['provider']}")
             finished[row["task"]] = row["answers"]
             while due in finished:
                 answers = msgspec.json.decode(finished.pop(due), type=list[_IN_TRANSIT])

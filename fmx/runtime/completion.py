@@ -14,6 +14,8 @@ from fmx.runtime.model_file import ModelFile
 # A whole recipe, or only the fields that differ from the model's own.
 Recipe = Preprocessing | Mapping[str, Any]
 
+ONE_SCORE = "gives one score, and fmx needs one per class; for a logit z, return torch.cat([0 * z, z], 1)"
+
 
 def revised(known: Mapping[str, Any], changes: Recipe | None) -> Preprocessing:
     """Build a recipe from the fields that are known and the user's changes, or name the flags that are missing."""
@@ -22,6 +24,7 @@ def revised(known: Mapping[str, Any], changes: Recipe | None) -> Preprocessing:
     given = {name: value for name, value in (changes or {}).items() if value is not None}
     if isinstance(given.get("size"), int):
         given["size"] = (given["size"],) * 2
+    given |= {name: (given[name],) for name in ("mean", "std") if isinstance(given.get(name), int | float)}
     if "crop" in given:
         given.setdefault("resize", "short-side")
     if given.get("resize") == "stretch":
@@ -32,6 +35,7 @@ def revised(known: Mapping[str, Any], changes: Recipe | None) -> Preprocessing:
             f"nothing records how this model's pictures were prepared, and a guess would give wrong answers; "
             f"pass {', '.join(missing)} as in training (ToTensor alone is --mean 0 --std 1)"
         )
+    fields.setdefault("channels", max(len(fields["mean"]), len(fields["std"])))
     try:
         return msgspec.convert(fields, Preprocessing)
     except msgspec.ValidationError as error:
@@ -45,6 +49,8 @@ def complete_card(model: ModelFile, labels: Labels | None = None, preprocessing:
         raise FmxError(
             f"{model.path} is not an image classifier: it must take NCHW pictures and give a score per class"
         )
+    if model.declared_output == (1,):
+        raise FmxError(f"{model.path} {ONE_SCORE}")
     if card.preprocessing:
         known = msgspec.structs.asdict(card.preprocessing)
     else:

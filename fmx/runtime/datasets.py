@@ -5,29 +5,28 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from fmx.runtime import labels as label_files
+from fmx.runtime import splits
 from fmx.runtime.card import Card, Preprocessing
-from fmx.runtime.errors import FmxError, ImageError, some
+from fmx.runtime.errors import FmxError, ImageError
 from fmx.runtime.files import StrPath
 from fmx.runtime.folders import find_images, visible_names
 from fmx.runtime.idx import IdxFile
 from fmx.runtime.images import Picture
-from fmx.runtime.preprocess import prepare, to_tensor
-
-Split = Literal["train", "test"]
+from fmx.runtime.label_table import read_label_table
+from fmx.runtime.preprocess import decode, prepare, to_tensor
+from fmx.runtime.progress import log
+from fmx.runtime.splits import Split
 
 SAMPLE = Path(__file__).parent / "bundled" / "sample"
 SAMPLE_PICTURE = SAMPLE.with_suffix(".png")
 
-_SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 _IDX_IMAGES = re.compile(r".*images[-.]idx[34]-ubyte(\.gz)?")
 # MNIST uses the same file names, so Fashion-MNIST is known by how its two label files begin.
 _FASHION_MNIST_OPENINGS = ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7])
-_LABEL_COLUMNS = ("label", "labels", "class", "classname", "labelname", "category", "classindex", "classid", "target")
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,21 @@ class Dataset:
                 raise FmxError(f"{self.name(position)}: {error}") from error
         return to_tensor(pixels, recipe)
 
+    def readable(self) -> "Dataset":
+        """Leave out the pictures that cannot be read, which would otherwise end a long run midway."""
+        if isinstance(self.pictures, IdxFile):
+            return self
+
+        def check(position: int) -> bool:
+            try:
+                decode(self.picture(position), Preprocessing(channels=1, size=(1, 1)))
+            except ImageError as error:
+                log.warning(f"leaving out {self.name(position)}: {error}")
+                return False
+            return True
+
+        return self.select(np.array([check(position) for position in range(len(self))], bool))
+
     def batches(self, size: int) -> "list[Dataset]":
         return [self.select(slice(start, start + size)) for start in range(0, len(self), size)]
 
@@ -91,24 +105,33 @@ def open_dataset(folder: StrPath, split: Split) -> Dataset:
     if not root.is_dir():
         raise FmxError(f"data folder {root} " + ("is not a folder" if root.exists() else "does not exist"))
     names = visible_names(root)
-    if idx_names := [name for name in names if _IDX_IMAGES.fullmatch(name)]:
+    if idx_names := [name for name in names if _IDX_IMAGES.fullmatch(name) and (root / name).is_file()]:
         return _from_idx(root, idx_names, split)
     for nested in ("raw", "FashionMNIST/raw"):  # as torchvision downloads it
         if any((root / nested).glob("*idx3-ubyte*")):
             return open_dataset(root / nested, split)
     if table := next((name for name in names if name.lower() == "labels.csv"), None):
-        return _from_table(root / table)
-    folders = {name.lower(): root / name for name in names if (root / name).is_dir()}
-    if folders and set(folders) <= {*_SPLIT_FOLDERS["train"], *_SPLIT_FOLDERS["test"]}:
-        for name in (*_SPLIT_FOLDERS[split], *_SPLIT_FOLDERS["train"]):
-            if name in folders:
-                return open_dataset(folders[name], split)
-        raise _only_test_split(root)
+        return _from_table(root / table, split)
+    folders = [name for name in names if (root / name).is_dir()]
+    if splits.has_both_splits(folders) or (folders and all(map(splits.is_split_name, folders))):
+        return _from_split_folders(root, splits.parts_for(split, folders, root), split)
     return _from_folders(root)
 
 
-def _only_test_split(root: Path) -> FmxError:
-    return FmxError(f"{root} has only a test split, which fmx never trains or calibrates on; add training images")
+def _from_split_folders(root: Path, parts: list[str], split: Split) -> Dataset:
+    """Take the best part, or the next test part if the best has no labels."""
+    for part in parts[:1] + [name for name in parts[1:] if not splits.is_training_part(name)]:
+        dataset = open_dataset(root / part, split)
+        if dataset.targets is not None:
+            break
+    _announced(part, split, root)
+    return dataset
+
+
+def _announced(part: str, split: Split, source: Path) -> str:
+    if split == "test" and splits.is_training_part(part):
+        log.warning(f"{source} has no test split, so these are training pictures")
+    return part
 
 
 def _names_or_numbers(names: tuple[str, ...], card: Card) -> tuple[str, ...]:
@@ -124,17 +147,14 @@ def _names_or_numbers(names: tuple[str, ...], card: Card) -> tuple[str, ...]:
 
 
 def _from_idx(root: Path, names: list[str], split: Split) -> Dataset:
-    test = [name for name in names if "t10k" in name or "test" in name]
-    train = [name for name in names if name not in test]
-    if split == "train" and not train:
-        raise _only_test_split(root)
-    name = (test if split == "test" and test else train)[0]
+    by_part = {splits.split_in_file_name(name): name for name in reversed(names)}
+    name = by_part[_announced(splits.parts_for(split, by_part, root)[0], split, root)]
     images = IdxFile(root / name)
     if len(images.shape) < 3:
         raise FmxError(f"{root / name} holds no pictures")
     rows = np.arange(len(images))
     stem = re.sub(r"images([-.])idx[34]-ubyte.*", r"labels\1idx1-ubyte", name)
-    label_path = next((path for path in (root / stem, root / f"{stem}.gz") if path.exists()), None)
+    label_path = next((path for path in (root / stem, root / f"{stem}.gz") if path.is_file()), None)
     if label_path is None:
         return Dataset(images, rows, None, ())
     label_file = IdxFile(label_path)
@@ -166,36 +186,15 @@ def _from_folders(root: Path) -> Dataset:
     return _labelled(paths, classes)
 
 
-def _from_table(table: Path) -> Dataset:
-    def locate(cell: str) -> str:
-        return os.path.join(table.parent, cell.replace("\\", "/"))
-
-    rows = label_files.read_table(table)
-    first = next((n for n, row in enumerate(rows) if any(os.path.isfile(locate(cell)) for cell in row)), None)
-    if first is None:
-        raise FmxError(f"{table} names no file that exists; each row needs a file name and a label")
-    file_column = next(n for n, cell in enumerate(rows[first]) if os.path.isfile(locate(cell)))
-    while first and len(rows[first - 1]) > file_column and re.search(r"\.[a-zA-Z]{3,4}$", rows[first - 1][file_column]):
-        first -= 1  # a missing file, not a heading
-    header = [label_files.simplified(cell) for cell in rows[first - 1]] if first else []
-    label_column = next((header.index(name) for name in _LABEL_COLUMNS if name in header), None)
-    if label_column is None:
-        others = [n for n, cell in enumerate(rows[first]) if cell and n != file_column]
-        if len(others) != 1:
-            raise FmxError(f"cannot tell which column of {table} holds the labels; head it 'label'")
-        label_column = others[0]
-    columns = max(len(header), len(rows[first]) if not header else 0)
-
-    labels: dict[str, str] = {}
-    for row in rows[first:]:
-        if len(row) <= max(file_column, label_column) or not row[label_column] or any(row[columns:]):
-            raise FmxError(f"{table}: the row {some(row)} needs one file and one label; quote a name that has a comma")
-        if labels.setdefault(locate(row[file_column]), row[label_column]) != row[label_column]:
-            raise FmxError(f"{table} gives {row[file_column]} two different labels")
-    if missing := [path for path in labels if not os.path.isfile(path)]:
-        raise FmxError(f"{table} names files that do not exist: {some(missing)}")
-    paths = sorted(labels)
-    return _labelled(paths, [labels[path] for path in paths])
+def _from_table(table: Path, split: Split) -> Dataset:
+    entries = read_label_table(table)
+    if all(parts := {entry.split for entry in entries.values()}):
+        part = _announced(splits.parts_for(split, parts, table)[0], split, table)
+        entries = {path: entry for path, entry in entries.items() if entry.split == part}
+    elif splits.has_both_splits(parts):
+        raise FmxError(f"{table} puts only some of its pictures in a split; put each in train, val or test")
+    paths = sorted(entries)
+    return _labelled(paths, [entries[path].label for path in paths])
 
 
 def _labelled(paths: list[str], names: list[str]) -> Dataset:

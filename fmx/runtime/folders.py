@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from fmx.runtime.errors import FmxError
 from fmx.runtime.files import StrPath
 from fmx.runtime.images import looks_like_image
 
@@ -16,6 +17,14 @@ def find_images(paths: Iterable[StrPath]) -> Iterator[str]:
             yield from _walk(path, frozenset())
         else:
             yield path
+
+
+def check_not_data(path: StrPath) -> None:
+    """Refuse to write a report over a picture or a file of labels, which a data folder may have supplied."""
+    name = os.path.basename(os.path.realpath(path)).lower()
+    is_data = name in ("labels.csv", "labels.txt") or "-ubyte" in name
+    if os.path.isfile(path) and (is_data or looks_like_image(os.fspath(path))):
+        raise FmxError(f"{path} holds pictures or labels; choose another output path")
 
 
 def visible_names(folder: StrPath) -> list[str]:

@@ -1,12 +1,19 @@
 """Framing a catalogue picture the way Fashion-MNIST was made: trimmed, fitted to 28 pixels, centred, light on black."""
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageFilter, ImageOps, ImageStat
 
 SIDE = 28
 _WORKING_SIDE = 448
 # No Fashion-MNIST image has both a median border and two corners this bright.
 _LIGHT = 100
+_NEARLY_WHITE = 215
+
+
+def backdrop_for(cutout: Image.Image, usual: int) -> int:
+    """Return the grey level to put behind an RGBA garment: a white one would vanish on white."""
+    shade = ImageStat.Stat(cutout.convert("L"), cutout.getchannel("A"))
+    return _LIGHT + 10 if shade.count[0] and shade.mean[0] > _NEARLY_WHITE else usual
 
 
 def frame_garment(image: Image.Image) -> Image.Image | None:

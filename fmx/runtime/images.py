@@ -1,19 +1,25 @@
 """Decoding: any picture, as people save them, becomes an upright 8-bit image with no transparency."""
 
+import contextlib
 import io
 import math
 import os
+import struct
 import warnings
-from typing import IO
+from collections.abc import Callable
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fmx.runtime.errors import FmxError, ImageError, LimitError, first_line
 
-Picture = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+Picture = str | os.PathLike[str] | bytes | bytearray | io.IOBase | Image.Image | np.ndarray
+
+Background = Callable[[Image.Image], int]  # the grey level to put behind an RGBA picture
 
 MAX_PIXELS = 256_000_000
+MAX_SIDE = 65_535  # as in JPEG; every row costs memory, however thin the picture
 # EPS is left out because Pillow hands it to Ghostscript.
 _COMMON_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM")
 _OTHER_FORMATS = ("WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000")
@@ -26,11 +32,12 @@ SUFFIXES = frozenset((
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", "(Corrupt EXIF|Truncated File Read|Possibly corrupt EXIF)", module="PIL")
 Image.preinit()
 
 
 def read_image(
-    picture: Picture, mode: str, background: int, min_side: int, max_pixels: int = MAX_PIXELS
+    picture: Picture, mode: str, background: Background, min_side: int, max_pixels: int = MAX_PIXELS
 ) -> Image.Image:
     """Decode to `mode` (L or RGB). A JPEG may come back reduced, but with no side under `min_side`."""
     too_large = f"the picture has more than {max_pixels / 1e6:g} megapixels; scale it down"
@@ -39,14 +46,18 @@ def read_image(
             return _flatten(_from_array(picture), mode, background)
         if isinstance(picture, Image.Image):
             return _flatten(ImageOps.exif_transpose(picture), mode, background)
-        with io.BytesIO(picture) if isinstance(picture, bytes) else open(picture, "rb") as file:
+        with _as_file(picture) as file:
             image = _open(file)
             if math.prod(image.size) > max_pixels:
                 raise LimitError(too_large)
+            if max(image.size) > MAX_SIDE:
+                raise LimitError(f"the picture has a side of more than {MAX_SIDE} pixels; scale it down")
             if image.format in ("JPEG", "MPO"):
                 image.draft(None, (min_side, min_side))
             _scale_transparent_colour(image)
-            ImageOps.exif_transpose(image, in_place=True)
+            image.load()
+            with contextlib.suppress(SyntaxError, ValueError, struct.error):  # damaged EXIF spoils no pixel
+                ImageOps.exif_transpose(image, in_place=True)
             return _flatten(image, mode, background)
     except FmxError:
         raise
@@ -68,6 +79,12 @@ def looks_like_image(path: str) -> bool:
     except Exception as error:
         return isinstance(error, Image.DecompressionBombError)
     return True
+
+
+def _as_file(picture: Any) -> IO[bytes]:
+    if isinstance(picture, bytes | bytearray):
+        return io.BytesIO(picture)
+    return io.BytesIO(picture.read()) if isinstance(picture, io.IOBase) else open(os.fspath(picture), "rb")
 
 
 def _open(file: IO[bytes]) -> Image.Image:
@@ -102,12 +119,12 @@ def _scale_transparent_colour(image: Image.Image) -> None:
         image.info["transparency"] = key * (85 if raw_mode == "L;2" else 17)
 
 
-def _flatten(image: Image.Image, mode: str, background: int) -> Image.Image:
+def _flatten(image: Image.Image, mode: str, background: Background) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(image)
     if image.has_transparency_data:
         overlay = image.convert("RGBA")
-        image = Image.new("RGB", image.size, (background,) * 3)
+        image = Image.new("RGB", image.size, (background(overlay),) * 3)
         image.paste(overlay, mask=overlay)
     elif image.mode == "LAB":
         image = image.convert("RGB")
@@ -118,7 +135,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep grey samples, which `convert` would clip."""
     samples = np.asarray(image)
     top = np.nanmax(samples)
-    if image.mode.startswith("I;16"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         white = 65535.0
     else:  # 32-bit samples do not say what white is: take the smallest usual range that holds them
         white = next((float(limit) for limit in (1, 255, 65535) if top <= limit), float(top))

@@ -36,7 +36,7 @@ def read_text(path: Path) -> str:
 
 
 def read_labels(labels: Labels) -> tuple[str, ...]:
-    """Take names as they are, or from a file: a JSON list, a CSV column, or text with one name per line."""
+    """Take names as they are, or from a file: a JSON list, a CSV file, or text with one name per line."""
     if isinstance(labels, Sequence) and not isinstance(labels, str):
         return tuple(map(str, labels))
     path = existing_file(labels, "labels file")
@@ -48,10 +48,23 @@ def read_labels(labels: Labels) -> tuple[str, ...]:
             raise FmxError(f"{path} must hold a JSON list of names: {error}") from error
     names = [line.strip() for line in text.split("\n") if line.strip()]
     if path.suffix.lower() == ".csv":
-        names = [name[1:-1].replace('""', '"') if name[0] == name[-1] == '"' else name for name in names]
+        names = _names_in_table(read_table(path), names)
     if not names:
         raise FmxError(f"{path} has no labels; write one name per line")
     return tuple(names)
+
+
+def _names_in_table(table: list[list[str]], lines: list[str]) -> list[str]:
+    """Read one column of names, or names beside their indices. Otherwise the commas are part of the names."""
+    rows = [[cell for cell in row if cell] for row in table]
+    if all(len(row) == 1 for row in rows):
+        return [row[0] for row in rows]
+    for body in (rows, rows[1:]):  # without and with a heading
+        for column in (0, 1):
+            indexed = {row[column]: row[1 - column] for row in body if len(row) == 2}
+            if body and indexed.keys() == set(numbered(len(body))):
+                return [indexed[index] for index in numbered(len(body))]
+    return lines
 
 
 def check_label_count(labels: Sequence[str], classes: int) -> None:

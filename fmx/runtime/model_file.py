@@ -36,20 +36,25 @@ def default_model() -> Path:
 
 
 class ModelFile:
-    """Holds the bytes, so that every session runs the same model even if the file is replaced meanwhile."""
+    """Holds the bytes, so that every session runs the same model even if the file is replaced meanwhile.
 
-    def __init__(self, path: StrPath | None = None, content: bytes | None = None) -> None:
+    Reading the card takes a session. With `cpu_threads`, that session is a real one, kept so as not to load twice.
+    """
+
+    def __init__(self, path: StrPath | None = None, content: bytes | None = None, cpu_threads: int = 0) -> None:
         check_single_wheel()
         ort.disable_telemetry_events()
         self.path = default_model() if path is None else Path(path)
         self.content = existing_file(self.path, "model").read_bytes() if content is None else content
-        options = self.session_options(threads=1)
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        options = self.session_options(cpu_threads or 1)
+        if not cpu_threads:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
         try:
             session = ort.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower base class
             raise FmxError(f"{self.path} is not a whole, valid ONNX model: {ort_message(error)}") from error
+        self.spare_sessions = {cpu_threads: session} if cpu_threads else {}  # by thread count
         self._metadata = session.get_modelmeta().custom_metadata_map
         try:
             self.card: Card | None = parse_card(self._metadata[CARD_KEY]) if CARD_KEY in self._metadata else None
@@ -70,7 +75,7 @@ class ModelFile:
         if self.card and self.card.preprocessing:
             return self.card.preprocessing.shape
         if None in self.declared_shape:
-            raise FmxError(f"{self.path} does not fix its input size; pass --size")
+            raise FmxError(f"{self.path} does not fix its input size; give it one, as fmx optimize --size does")
         return tuple(size or 0 for size in self.declared_shape)
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fmx.runtime.card import Preprocessing
-from fmx.runtime.garment import frame_garment
+from fmx.runtime.garment import backdrop_for, frame_garment
 from fmx.runtime.images import MAX_PIXELS, Picture, read_image
 
 _MAX_ENLARGED_ASPECT = 16
@@ -21,7 +21,11 @@ class Fitted(NamedTuple):
 def decode(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Image.Image:
     # Decoding a JPEG at twice the final size leaves the antialiasing to the training filter.
     min_side = int(2 * max(*recipe.size, 224) / recipe.crop)
-    return read_image(picture, "L" if recipe.channels == 1 else "RGB", recipe.background, min_side, max_pixels)
+
+    def background(cutout: Image.Image) -> int:
+        return backdrop_for(cutout, recipe.background) if recipe.garment else recipe.background
+
+    return read_image(picture, "L" if recipe.channels == 1 else "RGB", background, min_side, max_pixels)
 
 
 def fit(image: Image.Image, recipe: Preprocessing) -> Fitted:

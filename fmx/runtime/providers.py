@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import io
+import os
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -63,6 +64,8 @@ def open_session(
         check_device(device)
         providers = [(PROVIDERS["cuda"], cuda_options(nhwc, exact, graphs))]
     if device == "tensorrt":
+        if exact:  # the provider has no option for TensorRT's TF32
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         providers.insert(0, (PROVIDERS[device], tensorrt_options(model, exact)))
         Path(providers[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
         disabled = ["WeightBiasQuantization"]  # it would turn float biases into int32, which TensorRT refuses

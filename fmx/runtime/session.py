@@ -5,6 +5,7 @@ import onnxruntime as ort
 
 from fmx.runtime.bound_buffers import BoundBuffers, padded
 from fmx.runtime.errors import FmxError
+from fmx.runtime.files import StrPath
 from fmx.runtime.machine import usable_cpus
 from fmx.runtime.model_file import ModelFile, ort_message
 from fmx.runtime.progress import log
@@ -23,9 +24,10 @@ class Session:
         self._largest = model.fixed_batch or (None if device == "cpu" else GPU_BATCHES[-1])
         self.buffers: BoundBuffers | None = None
         if device == "cpu":
-            self._session = open_session(model, device, model.session_options(self.threads))
+            spare = model.spare_sessions.pop(self.threads, None)
+            self._session = spare or open_session(model, device, model.session_options(self.threads))
         else:
-            self._open_gpu(exact)
+            self._open_gpu(exact, graphs=device == "cuda")
 
     def run(self, batch: np.ndarray) -> np.ndarray:
         if self._largest and len(batch) > self._largest:
@@ -45,25 +47,20 @@ class Session:
         for size in (*sizes, largest_batch):
             self.run(self.model.random_batch(size))
 
-    def _open_gpu(self, exact: bool) -> None:
-        model = self.model
-
-        def open_with(graphs: bool) -> ort.InferenceSession:
-            return open_session(model, self.device, model.session_options(self.threads), self.nhwc, exact, graphs)
-
+    def _open_gpu(self, exact: bool, graphs: bool) -> None:
+        model, shape = self.model, [size for size in self.model.declared_output if isinstance(size, int)]
+        can_bind = bool(shape) and len(shape) == len(model.declared_output)
+        options = model.session_options(self.threads)
         try:
-            self._session = open_with(graphs=self.device == "cuda")
-        except DeviceError:  # CUDA graphs are refused when any node stays on the CPU
-            self._session = open_with(graphs=False)
-        shape = [size for size in model.declared_output if isinstance(size, int)]
-        if shape and len(shape) == len(model.declared_output):
+            self._session = open_session(model, self.device, options, self.nhwc, exact, graphs and can_bind)
             sizes = (model.fixed_batch,) if model.fixed_batch else GPU_BATCHES
-            self.buffers = BoundBuffers(self._session, model, shape, sizes, "cuda")
-        else:
-            self._session = open_with(graphs=False)
-        try:
+            self.buffers = BoundBuffers(self._session, model, shape, sizes, "cuda") if can_bind else None
             self.warm_up(1)  # cuDNN loads only now
         except FmxError as error:
+            if graphs:  # CUDA graphs are refused when any node stays on the CPU
+                return self._open_gpu(exact, graphs=False)
+            if isinstance(error, DeviceError):
+                raise
             raise DeviceError(self.device, ort_message(error.__cause__ or error), "see fmx doctor") from error
 
 
@@ -71,6 +68,12 @@ def _run_plainly(session: ort.InferenceSession, model: ModelFile, batch: np.ndar
     feed = {model.input_name: padded(batch, model.fixed_batch or len(batch))}
     output: np.ndarray = session.run([model.output_name], feed)[0]
     return output[: len(batch)]
+
+
+def open_file(path: StrPath | None, device: str = "auto", threads: int | None = None) -> ModelFile:
+    """Load a model file that is about to be opened on this device."""
+    on_cpu = device == "cpu" or (device == "auto" and not _has_gpu_wheel())
+    return ModelFile(path, cpu_threads=max(1, threads or usable_cpus()) if on_cpu else 0)
 
 
 def open_device(model: ModelFile, device: str = "auto", threads: int | None = None, exact: bool = False) -> Session:
@@ -94,5 +97,8 @@ def _gpus_to_try(model: ModelFile) -> tuple[str, ...]:
     if card and card.target == "cuda":
         return ("cuda",)
     # CUDA has no INT8 convolution, and a TensorRT engine takes minutes to build.
-    has_gpu_wheel = PROVIDERS["cuda"] in ort.get_available_providers()
-    return ("cuda",) if has_gpu_wheel and not (card and card.precision == "int8") else ()
+    return ("cuda",) if _has_gpu_wheel() and not (card and card.precision == "int8") else ()
+
+
+def _has_gpu_wheel() -> bool:
+    return PROVIDERS["cuda"] in ort.get_available_providers()

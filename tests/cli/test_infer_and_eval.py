@@ -5,11 +5,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from PIL import Image
 
 import fmx
-from tests.helpers import COLOURS, colour_folders, save_colour_model, swatch
+from tests.helpers import COLOURS, colour_folders, graph, save_colour_model, swatch
 
 
 def test_folders_in_a_stable_order_with_bad_files_among_them(cli, colours):
@@ -97,3 +98,27 @@ def test_wrong_usage_is_one_line(cli, arguments):
     result = cli(*arguments)
     result.assert_fails("--help", status=2)
     assert len(result.err.splitlines()) == 1
+
+
+def test_open_files_and_bytearrays_are_one_picture(colours):
+    content = swatch("blue", "b.png")
+    with open("b.png", "rb") as file:
+        assert [fmx.Classifier(colours).predict(each)[0].label for each in (file, bytearray(content))] == ["blue"] * 2
+
+
+@pytest.mark.parametrize("victim", ["data/labels.csv", "data/a.png"])
+def test_a_report_never_replaces_the_data(cli, colours, victim):
+    swatch("red", "data/a.png")
+    Path("data/labels.csv").write_text("a.png,red")
+    before = Path(victim).read_bytes()
+    cli("infer", "data", "-m", colours, "--csv", victim).assert_fails("another output")
+    cli("eval", "--data", "data", "-m", colours, "--html", victim).assert_fails("another output")
+    assert Path(victim).read_bytes() == before
+
+
+@pytest.mark.parametrize("ending", ["Softmax", "LogSoftmax", "Identity"])
+def test_softmax_is_applied_exactly_once(ending):
+    model = graph("(float[N,3,8,8] x) => (float[N,3] y)", f"p = GlobalAveragePool(x) f = Flatten(p) y = {ending}(f)")
+    ir.save(model, "m.onnx")
+    classifier = fmx.Classifier("m.onnx", labels=COLOURS, preprocessing={"mean": [0], "std": [1]})
+    assert classifier.predict(swatch("red"))[0].confidence == pytest.approx(np.e / (np.e + 2))

@@ -23,6 +23,7 @@ def test_a_pruned_models_charge_covers_its_true_drop():
 def test_a_few_pictures_with_no_losses_prove_nothing():
     rng = np.random.default_rng(0)
     assert charge(measure_loss(*simulate(rng, 100, 0)), pruned=True) > 0.5
+    assert charge(measure_loss(*simulate(rng, 20, 0)), pruned=False) > 0.5
     assert charge(measure_loss(*simulate(rng, images_to_confirm(0.5), 0)), pruned=True) < 0.5
 
 

@@ -104,6 +104,7 @@ def nan_network():
     [
         (Forward(lambda x: nn.functional.dropout(x, training=True)), "two PyTorch runs disagree"),
         (Forward(lambda x: x.view(1, -1)), "fixes the batch size"),
+        (Forward(lambda x: x.mean((2, 3), keepdim=True).squeeze()), "not x.squeeze"),
         (Forward(lambda x: (x, x)), "one float tensor"),
         (Forward(lambda x: x if len(x) == 2 else -x), "cannot export|verification failed"),
         (nan_network(), r"diverges is 1 \(NaN"),
@@ -152,3 +153,20 @@ def test_the_classifier_agrees_with_pytorch_from_the_picture(small):
     predictions = fmx.Classifier(small[1].path).predict(map(pictures.picture, range(9)))
     assert [each.index for each in predictions] == expected.indices.tolist()
     assert [each.confidence for each in predictions] == pytest.approx(expected.values.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layers", "cause"),
+    [((nn.Flatten(), nn.Linear(48, 1)), "one per class"), ((nn.Conv2d(3, 2, 4),), "Flatten")],
+)
+def test_outputs_that_are_not_class_scores_are_refused(layers, cause):
+    recipe = {"size": 4, "mean": (0, 0, 0), "std": 1}
+    with pytest.raises(fmx.FmxError, match=cause):
+        fmx.export_model(nn.Sequential(*layers), "x.onnx", preprocessing=recipe, labels=["a", "b"])
+
+
+def test_a_module_with_pruning_hooks():
+    from torch.nn.utils import prune
+
+    layer = prune.l1_unstructured(nn.Conv2d(2, 4, 3), "weight", 0.5)
+    assert fmx.export_model(layer, "x.onnx", input_shape=(1, 2, 5, 5)).parity.passed

@@ -28,6 +28,9 @@ NETWORKS = {
     "chain": lambda: network("b = Conv<strides=[2,2], dilations=[2,2]>(r, w) z = Relu(b)", w=doubled(32, 32, 3, 3)),
     "concat": lambda: network("b = Conv(r, w) c = Relu(b) z = Concat<axis=1>(c, r)", 64, w=doubled(32, 32, 1, 1)),
     "residual": lambda: network("b = Conv(r, w) c = Add(b, r) z = Relu(c)", w=doubled(32, 32, 1, 1)),
+    "gated": lambda: network(
+        "s = Shape(r) b = Conv(r, w) c = Relu(b) d = Conv(c, w) e = Expand(d, s) z = Mul(e, r)", w=doubled(32, 32, 1, 1)
+    ),
     "depthwise": lambda: network("b = Conv<group=32>(r, w) z = Relu(b)", w=doubled(32, 1, 3, 3)),
     "flatten": lambda: graph(
         SIGNATURE, f"{STEM} f = Flatten(r) y = Gemm<transB=1>(f, w)", wa=doubled(32, 3, 3, 3), w=(5, 2048)
@@ -40,7 +43,9 @@ def test_redundant_channels_go_with_next_to_no_loss(kind):
     model = NETWORKS[kind]()
     expected = run(model, UNSEEN)[0]
     pruned = Pruner(model, map_channels(model), BATCHES, {node.name: 1.0 for node in model.graph}, 1).prune(100)
-    assert {len(graphs.weights(node)[0]) for node in pruned.graph if node.op_type == "Conv"} == {16}
+    assert {len(graphs.weights(n)[0]) for n in pruned.graph if n.op_type == "Conv"} == (
+        {16, 32} if kind == "gated" else {16}
+    )
     assert np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.03 * np.abs(expected).max()
     np.testing.assert_array_equal(run(model, UNSEEN)[0], expected)
 
@@ -57,3 +62,11 @@ def test_redundant_channels_go_with_next_to_no_loss(kind):
 )
 def test_channels_that_an_operator_mixes_are_left_alone(middle, constants):
     assert map_channels(network(middle, **constants)).prunable == ()
+
+
+def test_a_huge_flattened_layer_is_cut_without_a_refit():
+    body = f"{STEM} f = Flatten(r) y = Gemm<transB=1>(f, w)"
+    model = graph("(float[N,3,56,56] x) => (float[N,5] y)", body, wa=doubled(32, 3, 3, 3), w=(5, 32 * 56 * 56))
+    batches = list(np.random.default_rng(0).normal(size=(4, 8, 3, 56, 56)).astype(np.float32))
+    pruned = Pruner(model, map_channels(model), batches[:3], {node.name: 1.0 for node in model.graph}, 1).prune(9)
+    np.testing.assert_allclose(run(pruned, batches[3])[0], run(model, batches[3])[0], atol=0.1)

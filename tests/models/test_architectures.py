@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,3 +97,27 @@ def test_a_users_file_named_models_py_is_fitted_to_the_checkpoint(tmp_path):
 def test_a_wrong_architecture_names_the_cause(arch, cause):
     with pytest.raises(FmxError, match=cause):
         load_model(None, ModelSpec(arch=arch))
+
+
+NAMED_LAYERS = """
+import sys, torch, safetensors.torch
+class Net(torch.nn.Module):
+    def __init__(self, num_classes=10):
+        super().__init__()
+        self.fc, self.classifier = torch.nn.Linear(64, 20), torch.nn.Linear(20, num_classes)
+    def forward(self, x):
+        return self.classifier(self.fc(x.flatten(1)))
+if __name__ == "__main__":
+    network = Net(5)
+    torch.save(network, "whole.pth")
+    safetensors.torch.save_file(network.state_dict(), "sorted.safetensors")
+"""
+
+
+def test_a_training_scripts_own_pickle_and_sorted_safetensors_give_the_same_logits():
+    Path("script.py").write_text(NAMED_LAYERS)
+    subprocess.run([sys.executable, "script.py"], check=True)
+    with pytest.raises(FmxError, match="needs its classes"):
+        load_model("whole.pth", ModelSpec(trust_pickle=True))
+    spec, x = ModelSpec(arch="script.py:Net", preprocessing=UNIT, trust_pickle=True), torch.rand(1, 1, 8, 8)
+    assert torch.equal(load_model("whole.pth", spec)[0](x), load_model("sorted.safetensors", spec)[0](x))

@@ -28,6 +28,7 @@ def test_folding_batch_norm_gives_the_tutorials_keys_and_the_same_logits():
 
 def test_a_trained_checkpoint_exports_with_no_flags_and_has_learned(cli):
     colour_folders("data", count=24)
+    Path("data/red/cut.png").write_bytes(swatch("red")[:40])
     trained = cli("train", "--data", "data", "--arch", "resnet", "--width", 0.25, "--size", 8, "--epochs", 12, "--json")
     assert trained.records[0]["validation_top1"] == 1
     assert Image.open("artifacts/resnet.curves.png").width > 500

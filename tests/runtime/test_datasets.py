@@ -73,6 +73,7 @@ def test_labels_csv_as_people_save_it(table):
     [
         ("gone.png,x\na.png,y", "do not exist"),
         ("a.png,x\na.png,y", "two different"),
+        ("file,label\ngone,x\na.png,y", "do not exist"),
         ("file,label\na.png,", "needs one file"),
         ("file,label\na.png,coat, long", "quote"),
         ("a.png,1,2", "which column"),
@@ -120,3 +121,27 @@ def test_idx_labels_must_fit_the_model():
         sample().matched_to(Card(labels=tuple(map(str, range(1000)))))
     with pytest.raises(FmxError, match="3 labels for 200"):
         open_dataset(save_idx("short", noisy_sample(1)[0], np.zeros(3)), "train")
+
+
+@pytest.mark.parametrize("table", ["0,a\n1,b c", "id;name\n1;b c\n0;a", "a;\nb c;", '"a"\n"b c"', "a,0\nb c,1"])
+def test_labels_from_a_csv_file(table):
+    Path("names.csv").write_text(table)
+    assert read_labels("names.csv") == ("a", "b c")
+
+
+@pytest.mark.parametrize(
+    "table", ["train/1.png,a\ntest/2.png,a", "file,label,split\ntrain/1.png,a,Train\ntest/2.png,a,val"]
+)
+def test_one_table_for_both_splits(table):
+    swatch("red", "data/train/1.png"), swatch("red", "data/test/2.png")
+    Path("data/labels.csv").write_text(table)
+    assert (contents("data", "train"), contents("data", "test")) == ([("1.png", "a")], [("2.png", "a")])
+
+
+def test_splits_among_other_folders():
+    for path in ("train/a/1.png", "val/a/2.png", "test/3.png", "previews/4.png"):
+        swatch("red", f"data/{path}")
+    assert (contents("data", "train"), contents("data", "test")) == ([("1.png", "a")], [("2.png", "a")])
+    save_idx(save_idx("idx", np.ones((5, 2, 2)), np.ones(5)), np.ones((3, 2, 2)), np.ones(3), split="val")
+    Path("idx/t10k-images-idx3-ubyte").mkdir()
+    assert [len(open_dataset("idx", split)) for split in ("train", "test")] == [5, 3]

@@ -153,3 +153,22 @@ def test_bad_pictures_raise_a_clear_error(content):
 def test_too_many_pixels_are_refused_before_decoding(side):
     with pytest.raises(LimitError, match="256 megapixels"):
         prepare(raw_png(side, side, 8, 0, b""), PLAIN)
+
+
+def test_a_very_long_side_is_refused():
+    with pytest.raises(LimitError, match="side"):
+        prepare(raw_png(1, 16_000_000, 8, 0, b""), PLAIN)
+
+
+def test_a_white_cutout_keeps_its_outline():
+    outline = BOOT.point(lambda v: 255 * (v > 0))
+    assert distance(encoded(Image.merge("LA", [Image.new("L", (28, 28), 255), outline])), outline, GARMENT) < 2
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_damaged_exif_is_ignored(kind):
+    assert distance(encoded(BOOT, kind, exif=b"Exif\0\0not a tiff header", lossless=True)) == 0
+
+
+def test_a_dark_16_bit_pgm_is_scaled():
+    assert prepare(b"P5 1 1 65535 \x00\xc8", PLAIN).pixels.max() == 1

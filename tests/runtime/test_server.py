@@ -183,7 +183,7 @@ def test_sigterm_finishes_what_was_accepted(colours):
 def test_the_api_key(colours, cli, port):
     cli("serve", "-m", colours, "--host", "0.0.0.0").assert_fails("--api-key", "--allow-anonymous")
     cli("serve", "-m", colours, "--port", port).assert_fails("in use")
-    with running(colours, "--api-key", "secret") as (_, guarded):
+    with running(colours, "--api-key", "secret\n") as (_, guarded):
         statuses = [
             call(guarded, "/predict", swatch("red"), authorization=f"Bearer {key}")[0] for key in ("", "é", "secret")
         ]
@@ -218,3 +218,13 @@ def test_the_page_in_chromium():
         page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
         page.get_by_text("not a picture").wait_for()
         assert all(url.startswith((f"http://127.0.0.1:{port}/", "data:")) for url in urls)
+
+
+def test_requests_of_vanished_clients_are_not_run(googlenet):
+    picture = swatch("red")
+    with running(googlenet.path, "--threads", "1") as (_, port):
+        for _ in range(30):
+            with socket.create_connection(("127.0.0.1", port)) as client:
+                client.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(picture), picture))
+        assert call(port, "/predict", picture)[0] == 200
+        assert 'endpoint="predict",status="499"' in call(port, "/metrics")[1]

@@ -108,7 +108,8 @@ def _with_followers(model: ir.Model, layers: list[ir.Node]) -> list[ir.Node]:
     for node in model.graph:
         inputs = graphs.operands(node) if graphs.is_op(node, "Concat", "Add") else node.inputs[:1]
         is_fed = all(value is not None and value.producer() in chosen for value in inputs)
-        if graphs.is_op(node, *_FOLLOWERS) and is_fed:
+        is_head = graphs.is_op(node, "GlobalAveragePool") and _ends_the_graph(node)
+        if graphs.is_op(node, *_FOLLOWERS) and is_fed and not is_head:
             chosen[node] = None
     return list(chosen)
 

@@ -30,7 +30,7 @@ def refit(
         if len(frontiers) < stage.batches:  # the values are smaller by now, so more pictures fit
             from_start = Probe(model, [values[name] for name in stage.frontier], threads=threads)
             frontiers += [from_start(batches[number]) for number in range(len(frontiers), stage.batches)]
-        for name in stage.layers:
+        for name in filter(survey.samplers.__contains__, stage.layers):
             node, sampler = nodes[name], survey.samplers[name]
             source = graphs.name_of(graphs.operand(node))
             rows = np.concatenate([sampler.take(patches(node, each[source]), n) for n, each in enumerate(frontiers)])

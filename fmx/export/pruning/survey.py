@@ -16,6 +16,7 @@ from fmx.export.pruning.surgery import Moments
 # About the noise that INT8 activations add, as a share of a channel's variance. Weights must not amplify it.
 NOISE = 5e-4
 _MOMENT_ROWS = 24_000
+_MAX_UNKNOWNS = 5_000  # per output. A larger layer is not refitted: its Gram matrix would take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,12 @@ class Survey:
 def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int) -> Survey:
     stages = plan_stages(model, len(batches))
     nodes = {graphs.name_of(node): node for node in model.graph}
-    samplers = {name: Sampler.for_layer(nodes[name], stage.batches) for stage in stages[1:] for name in stage.layers}
+    samplers = {
+        name: Sampler.for_layer(nodes[name], stage.batches)
+        for stage in stages[1:]
+        for name in stage.layers
+        if graphs.weights(nodes[name])[0][0].size <= _MAX_UNKNOWNS
+    }
     sources = [graphs.operand(nodes[layers[0]]) for layers in channels.readers.values()]
     probe = Probe(
         model, list(dict.fromkeys([*(nodes[name].outputs[0] for name in samplers), *sources])), threads=threads

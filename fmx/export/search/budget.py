@@ -10,6 +10,7 @@ from fmx.runtime.evaluation import wilson_interval
 
 _Z = 1.645  # one-sided 95%
 _MEMORISED = 0.98
+_UNSEEN_CHANGE = 30.0  # a sample with no changed answers is charged as if it had just missed one this costly
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def charge(loss: Loss, pruned: bool) -> float:
     if loss.drop is None:
         return _changed_bound(loss.changed, loss.images, _Z if pruned else 1.0)
     if not pruned:
-        return max(loss.drop, loss.expected + loss.expected_spread / math.sqrt(loss.images))
+        error = math.hypot(loss.expected_spread / math.sqrt(loss.images), _UNSEEN_CHANGE / loss.images)
+        return max(loss.drop, loss.expected + error)
     return _pruned_bound(loss, loss.drop, loss.images)
 
 

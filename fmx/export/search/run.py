@@ -141,7 +141,7 @@ def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float,
                 log.warning(f"{labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
     assert chosen is not None  # the original always passes
     if chosen.exact:
-        log.warning(f"nothing in lower precision is both faster and confirmed within {budget:g} points; keeping FP32")
+        log.warning(f"nothing is both faster and confirmed within {budget:g} points on {images} pictures; keeping FP32")
     return chosen
 
 

@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from fmx.export.pruning.stages import BATCH
 from fmx.export.search.budget import Loss, measure_loss
 from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError
@@ -42,17 +43,17 @@ class Splits:
 
 
 def split_images(dataset: Dataset, flops: int) -> Splits:
-    if len(dataset) < MIN_IMAGES:
-        raise FmxError(f"optimize needs at least {MIN_IMAGES} pictures, and the data has {len(dataset)}")
-
     def affordable(budget: float, least: int, most: int) -> int:
         return int(np.clip(budget / max(flops, 1), least, most))
 
-    calibrate = min(math.ceil(len(dataset) * CALIBRATION_SHARE / 8), affordable(_CALIBRATION_FLOPS, 256, 2048) // 8) * 8
-    choose = calibrate + min(int(len(dataset) * CHOICE_SHARE), affordable(_CHOICE_FLOPS, 500, 3000))
-    confirm = choose + affordable(_CONFIRMATION_FLOPS, 2500, 20_000)
-    shuffled = dataset.shuffled()
-    return Splits(*(shuffled.select(slice(*ends)) for ends in ((0, calibrate), (calibrate, choose), (choose, confirm))))
+    most_calibration = affordable(_CALIBRATION_FLOPS, 256, 2048) // BATCH * BATCH
+    most_choice, most_confirmation = affordable(_CHOICE_FLOPS, 500, 3000), affordable(_CONFIRMATION_FLOPS, 2500, 20_000)
+    used = dataset.shuffled().select(slice(most_calibration + most_choice + most_confirmation)).readable()
+    if len(used) < MIN_IMAGES:
+        raise FmxError(f"optimize needs at least {MIN_IMAGES} pictures, and the data has {len(used)}")
+    calibrate = min(math.ceil(len(used) * CALIBRATION_SHARE / BATCH) * BATCH, most_calibration)
+    choose = calibrate + min(int(len(used) * CHOICE_SHARE), most_choice)
+    return Splits(*(used.select(slice(*ends)) for ends in ((calibrate,), (calibrate, choose), (choose, None))))
 
 
 class Trials:

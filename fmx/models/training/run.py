@@ -56,7 +56,7 @@ def train(
     labels: Labels | None = None,
 ) -> TrainResult:
     """Train a classifier on `data`, or on Fashion-MNIST. Calling again after a kill resumes the run."""
-    dataset = open_dataset(data or _download_fashion_mnist(), "train")
+    dataset = open_dataset(data or _download_fashion_mnist(), "train").readable()
     if dataset.targets is None or len(dataset.classes) < 2:
         raise FmxError("training needs labelled pictures of at least two classes: class folders, labels.csv or IDX")
     names = dataset.classes if labels is None else read_labels(labels)

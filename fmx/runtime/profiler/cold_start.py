@@ -7,8 +7,7 @@ import time
 from pathlib import Path
 
 from fmx.runtime.errors import FmxError
-from fmx.runtime.model_file import ModelFile
-from fmx.runtime.session import Session
+from fmx.runtime.session import Session, open_file
 
 
 def cold_start(session: Session, batch: int) -> tuple[float, float | None]:
@@ -41,5 +40,7 @@ if __name__ == "__main__":
     import numpy as np
 
     path, device, threads, *shape = sys.argv[1:]
-    Session(ModelFile(path), device, int(threads)).run(np.zeros([int(size) for size in shape], np.float32))
+    Session(open_file(path, device, int(threads)), device, int(threads)).run(
+        np.zeros([int(size) for size in shape], np.float32)
+    )
     print(peak_megabytes(), flush=True)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fmx.runtime.card import Preprocessing
 from fmx.runtime.datasets import SAMPLE_PICTURE
-from fmx.runtime.errors import FmxError
+from fmx.runtime.errors import FmxError, ImageError
 from fmx.runtime.files import StrPath, existing_file
 from fmx.runtime.machine import describe_machine
 from fmx.runtime.model_file import ModelFile
@@ -64,6 +65,10 @@ def profile(
         raise FmxError(f"batch sizes must be from 1 to {MAX_BATCH}")
     encoded = existing_file(picture, "picture").read_bytes()
     sessions = [open_device(*settings) for settings in product(map(ModelFile, models), devices, threads)]
+    try:
+        decode(encoded, Preprocessing(channels=1, size=(1, 1)))
+    except ImageError as error:
+        raise FmxError(f"{picture}: {error}") from error
     for session in sessions:
         log.info(f"model {session.model.path} on {session.provider}")
     cases = list(product(sessions, dict.fromkeys(batches)))

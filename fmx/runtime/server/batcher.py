@@ -32,7 +32,8 @@ class Batcher:
         self.pending = 0
         self._pool.warm_up()
         one = classifier.model.random_batch(1)
-        self._is_heavy = take_turns({1: lambda: classifier.logits(one)}, 0.05)[1].p50_ms > _SHARE_CORES_ABOVE_MS
+        milliseconds = take_turns({1: lambda: classifier.logits(one)}, 0.05)[1].p50_ms
+        self._is_heavy = classifier.session.device == "cpu" and milliseconds > _SHARE_CORES_ABOVE_MS
         for _ in range(self._pool.workers):
             threading.Thread(target=self._work, name="fmx-batcher", daemon=True).start()
 

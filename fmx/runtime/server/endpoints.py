@@ -1,5 +1,6 @@
 """What each URL answers."""
 
+import asyncio
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -98,7 +99,17 @@ class Endpoints:
     async def _through_the_model(self, request: Request, start: Callable[[bytes], Prepared]) -> Response:
         self._batcher.check_room()
         async with self._bodies.read(request) as body:
-            return await self._batcher.submit(lambda: start(decompress(body, request.headers, self._limits.body_bytes)))
+            disconnect = asyncio.ensure_future(request.receive())  # the only message that can follow the body
+
+            def prepare_if_wanted() -> Prepared:
+                if disconnect.done():
+                    raise Refusal(499, "the client went away")
+                return start(decompress(body, request.headers, self._limits.body_bytes))
+
+            try:
+                return await self._batcher.submit(prepare_if_wanted)
+            finally:
+                disconnect.cancel()
 
     def _check_model(self, request: Request) -> None:
         wanted = request.path_params

@@ -27,7 +27,7 @@ class _Input(msgspec.Struct):
     name: str
     shape: list[_Count]
     datatype: str
-    data: list[Any] | None = None
+    data: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
     parameters: _Parameters = msgspec.field(default_factory=_Parameters)
 
 
@@ -89,15 +89,12 @@ def _tensor(given: _Input, raw: memoryview, shape: tuple[int, ...], max_batch: i
     if given.shape[0] > max_batch:
         raise LimitError(f"the batch is over the limit of {max_batch}")
     count = math.prod(given.shape)
-    if given.data is None:
+    if not len(given.data):
         if not given.parameters.binary_data_size == len(raw) == 4 * count:
             raise FmxError(f"the input needs `data`, or a binary_data_size of {4 * count} and just that many bytes")
         values = np.frombuffer(raw, "<f4")
     else:
-        try:
-            values = np.array(msgspec.convert(given.data, _nested_floats(given.data)))
-        except (msgspec.ValidationError, ValueError) as error:
-            raise FmxError("`data` must be a flat or evenly nested list of numbers") from error
+        values = _numbers(bytes(given.data), count)
         if values.size != count or raw:
             raise FmxError(f"`data` must hold {count} numbers, with no bytes after the JSON")
     if not (np.abs(values) <= np.finfo(np.float32).max).all():
@@ -105,8 +102,15 @@ def _tensor(given: _Input, raw: memoryview, shape: tuple[int, ...], max_batch: i
     return values.astype(np.float32, copy=False).reshape(given.shape)
 
 
-def _nested_floats(data: list[Any]) -> Any:
-    return list[list[list[list[float]]]] if data and isinstance(data[0], list) else list[float]
+def _numbers(text: bytes, count: int) -> np.ndarray:
+    """Count before parsing, since a few kilobytes of gzip can hold millions of lists."""
+    lists = text.count(b"[")
+    if text.count(b",") != count - 1 or lists > 3 * count + 1:
+        raise FmxError(f"`data` must hold {count} numbers")
+    try:
+        return np.array(msgspec.json.decode(text, type=list[float] if lists == 1 else list[list[list[list[float]]]]))
+    except (msgspec.DecodeError, ValueError) as error:
+        raise FmxError("`data` must be a flat or evenly nested list of numbers") from error
 
 
 def format_response(logits: np.ndarray, reply: Reply, signature: Signature) -> tuple[bytes, int | None]:

@@ -32,6 +32,7 @@ def serve(
     limits: Limits = Limits(),
 ) -> None:
     """Serve until stopped, then finish the requests that were accepted. Port 0 takes a free one."""
+    api_key = (api_key or "").strip() or None  # a key from a file often ends in a newline
     with _bind(host, port, guarded=bool(api_key) or allow_anonymous) as listener:
         app = create_app(model if isinstance(model, Classifier) else Classifier(model), limits, api_key)
         config = uvicorn.Config(

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 import fmx  # first, so that telemetry is off before any library loads
+from fmx.runtime.labels import FASHION_MNIST
 from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -51,4 +52,4 @@ def small(tmp_path_factory):
     """A small Inception classifier, fitted to the sample: the module and its export."""
     module = helpers.fitted_small_network()
     path = tmp_path_factory.mktemp("small") / "small.onnx"
-    return module, fmx.export_model(module, path, preprocessing=helpers.SMALL_RECIPE, labels=helpers.FASHION_MNIST)
+    return module, fmx.export_model(module, path, preprocessing=helpers.SMALL_RECIPE, labels=FASHION_MNIST)

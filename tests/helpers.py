@@ -17,9 +17,6 @@ from fmx.export.packing import pack
 from fmx.export.probe import Probe
 from fmx.runtime.card import Card, Preprocessing
 from fmx.runtime.datasets import SAMPLE, open_dataset
-from fmx.runtime.labels import FASHION_MNIST
-
-__all__ = ["FASHION_MNIST"]
 
 ROOT = Path(__file__).parent.parent
 FMX = [sys.executable, "-m", "fmx"]

@@ -12,7 +12,8 @@ from fmx.models.training.batch_norm import add_batch_norm, fold_batch_norm
 from fmx.models.training.schedule import Schedule
 from fmx.models.training.trainer import Trainer
 from fmx.runtime.datasets import SAMPLE
-from tests.helpers import COLOURS, FASHION_MNIST, colour_folders, sample, save_idx, swatch
+from fmx.runtime.labels import FASHION_MNIST
+from tests.helpers import COLOURS, colour_folders, sample, save_idx, swatch
 
 QUICK = fmx.TrainSettings(arch="resnet", width=0.25, size=12, epochs=2, device="cpu")
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
 
 from fmx.runtime.classifier import probabilities
 from fmx.runtime.evaluation import wilson_interval
@@ -34,7 +36,7 @@ class Loss:
 
 
 def measure_loss(original: np.ndarray, candidate: np.ndarray, targets: np.ndarray | None) -> Loss:
-    before, confidence = original.argmax(1), probabilities(original)
+    before, confidence = original.argmax(1), _calibrated(original, targets)
     broken = ~np.isfinite(candidate).all(1)
     after = np.where(broken, original.argmin(1), candidate.argmax(1))
     given_up = 100 * (confidence.max(1) - confidence[np.arange(len(after)), after]).astype(float)
@@ -44,6 +46,18 @@ def measure_loss(original: np.ndarray, candidate: np.ndarray, targets: np.ndarra
         return Loss(*common)
     lost = 100.0 * (before == targets) - 100.0 * (after == targets)
     return Loss(*common, 100 * float(np.mean(before == targets)), float(lost.mean()), float(lost.std()))
+
+
+def _calibrated(scores: np.ndarray, targets: np.ndarray | None) -> np.ndarray:
+    """Return probabilities at the temperature that fits the labels: label smoothing alone skews them severalfold."""
+    logs = np.log(probabilities(scores).clip(1e-30))
+    if targets is None:
+        return np.exp(logs)
+
+    def surprise(sharpness: float) -> float:
+        return float(-log_softmax(sharpness * logs, axis=1)[np.arange(len(logs)), targets].mean())
+
+    return softmax(minimize_scalar(surprise, bounds=(0.5, 4), options={"xatol": 0.02}).x * logs, axis=1)
 
 
 def charge(loss: Loss, pruned: bool) -> float:

@@ -28,7 +28,8 @@ from fmx.runtime.session import Session
 _RANGE_BATCHES = 16
 _FLOAT_SHARES = (0.04, 0.12, 0.3)
 _PRUNING_TRIES = 5
-_GREATEST_SPEEDUP = 12.0
+_FIRST_SPEEDUP = 2.4  # mild, so that there is something to fall back on
+_GREATEST_SPEEDUP = 10.0
 _WORTHWHILE = 1.03
 
 
@@ -109,8 +110,8 @@ class Proposer:
         pruner = Pruner(self._graph, channels, self._batches, milliseconds, self._trials.threads)
         low, high = 1.0, min(_GREATEST_SPEEDUP, 1.1 * pruner.ranking.greatest_speedup)
         sizes = {_weight_count(self._graph)}
-        for _ in range(_PRUNING_TRIES):
-            speedup = math.sqrt(low * high)
+        for attempt in range(_PRUNING_TRIES):
+            speedup = math.sqrt(low * high) if attempt else min(_FIRST_SPEEDUP, math.sqrt(high))
             graph = pruner.prune(speedup)
             if (size := _weight_count(graph)) in sizes:
                 return

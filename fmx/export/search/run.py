@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from fmx.export import graphs
 from fmx.export.packing import pack
-from fmx.export.search.budget import charge, forecast, hardest_hit_class, measure_loss
+from fmx.export.search.budget import charge, forecast, hardest_hit_class
 from fmx.export.search.candidates import Proposer
 from fmx.export.search.intake import standardised
 from fmx.export.search.trials import Candidate, Trials, split_images
@@ -25,7 +26,6 @@ from fmx.runtime.providers import PROVIDERS, DeviceError
 from fmx.runtime.session import Session
 
 _USUAL_CANDIDATES = 12
-_MAX_PRUNED_CONFIRMATIONS = 3  # each further try is another chance to pass by luck
 _WORTHWHILE = 1.02
 
 
@@ -119,29 +119,33 @@ def _device_for(file: ModelFile, target: Target) -> tuple[str, bool]:
 
 def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float, labels: tuple[str, ...]) -> Candidate:
     original, images = candidates[0], len(trials.splits.confirmation)
-    ranked = sorted(candidates, key=lambda each: each.ms or math.inf) if trials.is_target else candidates[::-1]
-    chosen, pruned_tries = None, 0
-    for candidate in ranked:
+    for candidate in candidates[1:]:
         assert candidate.choice is not None
-        if candidate is not original and trials.is_target and (candidate.ms or 0) * _WORTHWHILE > (original.ms or 0):
+        # Few choice pictures must not rule out a quantized model that the confirmation could pass.
+        slack = 1 if candidate.pruned else 2
+        if trials.is_target and (candidate.ms or 0) * _WORTHWHILE > (original.ms or 0):
             candidate.verdict = "no faster"
-        elif not candidate.exact and forecast(candidate.choice, candidate.pruned, images) > budget * (
-            1 if candidate.pruned else 2
-        ):
+        elif not candidate.exact and forecast(candidate.choice, candidate.pruned, images) > slack * budget:
             candidate.verdict = "loses too much"
-        elif chosen is None and not (candidate.pruned and pruned_tries >= _MAX_PRUNED_CONFIRMATIONS):
-            pruned_tries += candidate.pruned
-            outputs = trials.outputs(candidate, "confirmation")
-            candidate.confirmation = measure_loss(*outputs)
-            if not candidate.exact and charge(candidate.confirmation, candidate.pruned) > budget:
-                candidate.verdict = "not confirmed"
-                continue
-            chosen, candidate.verdict = candidate, "chosen"
-            if hit := hardest_hit_class(*outputs):
-                log.warning(f"{labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
-    assert chosen is not None  # the original always passes
+    ranked = sorted(candidates, key=lambda each: each.ms or math.inf) if trials.is_target else candidates[::-1]
+    ranked = [each for each in ranked if not each.verdict]
+
+    def passes(candidate: Candidate) -> bool:
+        loss = trials.confirm(candidate)
+        candidate.verdict = (
+            "confirmed" if candidate.exact or charge(loss, candidate.pruned) <= budget else "not confirmed"
+        )
+        return candidate.verdict == "confirmed"
+
+    # Going from the mildest up, and stopping at the first failure, gives no candidate a second chance at luck.
+    pruned = sorted((each for each in ranked if each.pruned), key=lambda each: -len(each.file.content))
+    confirmed = list(takewhile(passes, pruned))
+    chosen = next(each for each in ranked if each in confirmed or (not each.pruned and passes(each)))
+    chosen.verdict = "chosen"
     if chosen.exact:
         log.warning(f"nothing is both faster and confirmed within {budget:g} points on {images} pictures; keeping FP32")
+    elif hit := hardest_hit_class(*trials.outputs(chosen, "confirmation")):
+        log.warning(f"{labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
     return chosen
 
 

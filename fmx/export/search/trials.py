@@ -61,7 +61,8 @@ class Trials:
 
     def __init__(self, original: ModelFile, splits: Splits, device: str, is_target: bool, threads: int) -> None:
         self.splits, self.device, self.is_target, self.threads = splits, device, is_target, threads
-        self._reference = cache(lambda split: self.logits(original, getattr(splits, split)))
+        self._original = original
+        self._logits = cache(lambda file, split: self.logits(file, getattr(splits, split)))
 
     def logits(self, file: ModelFile, pictures: Dataset) -> np.ndarray:
         recipe = file.card.preprocessing if file.card else None
@@ -74,13 +75,16 @@ class Trials:
 
     def outputs(self, candidate: Candidate, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Return the original's logits, the candidate's, and the labels."""
-        pictures: Dataset = getattr(self.splits, split)
-        reference = self._reference(split)
-        return reference, reference if candidate.exact else self.logits(candidate.file, pictures), pictures.targets
+        file = self._original if candidate.exact else candidate.file
+        return self._logits(self._original, split), self._logits(file, split), getattr(self.splits, split).targets
 
     def score(self, candidate: Candidate) -> Loss:
         candidate.choice = measure_loss(*self.outputs(candidate, "choice"))
         return candidate.choice
+
+    def confirm(self, candidate: Candidate) -> Loss:
+        candidate.confirmation = measure_loss(*self.outputs(candidate, "confirmation"))
+        return candidate.confirmation
 
     def time(self, candidates: Sequence[Candidate], seconds: float) -> None:
         if not self.is_target:

@@ -1,6 +1,5 @@
 """The `fmx` command, and the one place where errors become messages and exit statuses."""
 
-import gc
 import logging
 import os
 import signal
@@ -59,8 +58,4 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # Unwinding removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Collecting during the imports and at the exit would take a tenth of a one-picture run.
-    gc.set_threshold(50_000)
-    status = run(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    sys.exit(run(sys.argv[1:]))

@@ -11,6 +11,7 @@ from PIL import Image
 
 import fmx
 from fmx.models.googlenet import GoogLeNet
+from tests.helpers import sample
 
 pytestmark = pytest.mark.zoo
 
@@ -22,8 +23,10 @@ def settled(network, size):
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
+    recipe = fmx.Preprocessing(channels=3, size=(size, size), mean=(0.45,), std=(0.225,))
+    pictures = torch.from_numpy(sample().select(slice(8)).tensor(recipe))
     with torch.no_grad():
-        network.train()(torch.randn(8, 3, size, size))
+        network.train()(torch.cat([pictures, torch.randn(2, 3, size, size)]))
     torch.save(network.state_dict(), "zoo.pth")
 
 
@@ -53,6 +56,11 @@ def test_torchvision_networks(name):
     torch.manual_seed(0)
     settled(torchvision.models.get_model(name), 96)
     assert export(f"torchvision:{name}", 96)[0].card.labels[1] == "goldfish"
+
+
+def test_a_freshly_initialised_network_with_vanishing_logits():
+    torch.save(torchvision.models.efficientnet_b0(num_classes=4).state_dict(), "zoo.pth")
+    assert export("torchvision:efficientnet_b0", 64)[0].parity.tolerance < 1e-8
 
 
 def test_a_small_vit():

@@ -116,6 +116,15 @@ def test_a_pass_declines_with_a_reason(rewrite, body, reason):
     assert reason in next(iter(report.declined))
 
 
+def test_a_large_flat_picture_is_averaged_without_drift():
+    body = "c = Conv(x, w) y = ReduceMean(c, axes)"
+    weight = np.eye(16, dtype=np.float32)[:, :, None, None]
+    model = graph("(float[N,16,200,160] x) => (float[N,C,H,W] y)", body, w=weight, axes=np.array([2, 3]))
+    run_pass(model, global_pooling.rewrite)
+    levels = np.linspace(0.1, 3, 16, dtype=np.float32).reshape(1, 16, 1, 1)
+    np.testing.assert_allclose(run(model, np.tile(levels, (1, 1, 200, 160)))[0], levels, rtol=1e-5)
+
+
 def test_a_mean_over_other_axes_stays():
     model = graph(IMAGE, "y = ReduceMean(x, axes)", axes=np.array([1, 2]))
     assert apply(model, global_pooling.rewrite).applied == 0

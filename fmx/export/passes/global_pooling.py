@@ -2,12 +2,15 @@
 
     ReduceMean(x, axes=[2, 3])  ->  GlobalAveragePool(x), then Flatten if the axes were dropped
 
-Also fires on an unpadded AveragePool whose window is the whole picture.
+Also fires on an unpadded AveragePool whose window is the whole picture. A large picture is averaged row by row
+first: ONNX Runtime keeps one running sum, whose rounding errors add up past the parity tolerance on a flat background.
 """
 
 import onnx_ir as ir
 
 from fmx.export import graphs
+
+_LONGEST_SUM = 1024
 
 
 def rewrite(node: ir.Node) -> bool:
@@ -22,6 +25,9 @@ def rewrite(node: ir.Node) -> bool:
         axes = graphs.attribute(node, "axes") or graphs.constant(node, 1)
         if axes is None or sorted(axis % 4 for axis in axes) != [2, 3]:
             return False
+    _, height, width = graphs.sizes(source)
+    if height * width > _LONGEST_SUM and min(height, width) > 1:
+        source = graphs.insert(node, "AveragePool", [source], f"{name}/Rows", kernel_shape=[1, width])
     pooled = graphs.insert(node, "GlobalAveragePool", [source], name)
     if not graphs.attribute(node, "keepdims", 1):
         pooled = graphs.insert(node, "Flatten", [pooled], f"{name}/Flatten")

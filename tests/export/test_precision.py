@@ -105,3 +105,21 @@ def test_rounding_keeps_each_kernels_sum():
     levels = round_weights(weight, 64) / step
     np.testing.assert_allclose(levels, levels.round(), atol=1e-4)
     assert np.abs(levels).max() < 64.001 and np.abs((levels - weight / step).sum((2, 3))).max() <= 0.501
+
+
+def test_correlated_channels_make_up_for_rounding():
+    rng = np.random.default_rng(0)
+    weight, mixing = rng.normal(size=(40, 70, 1, 1)).astype(np.float32), rng.normal(size=(70, 10))
+    plain, compensated = (round_weights(weight, 64, each) for each in (None, mixing @ mixing.T + 0.01 * np.eye(70)))
+    levels = compensated / np.abs(compensated).max((1, 2, 3), keepdims=True) * 64
+    np.testing.assert_allclose(levels, levels.round(), atol=1e-4)
+    assert np.std((compensated - weight).squeeze() @ mixing) < np.std((plain - weight).squeeze() @ mixing) / 2
+
+
+def test_no_steps_are_spent_on_what_a_residual_relu_hides():
+    gain = np.full((1, 1, 1, 1), -50, np.float32)
+    body = "r = Conv(x, one) a = Conv(r, w) s = Add(a, r) y = Relu(s)"
+    model = graph("(float[N,1,28,28] x) => (float[N,1,28,28] y)", body, w=gain, one=gain / gain)
+    quantized = quantize(model, observe(model, [BATCH], 1), "min-max")
+    term = next(node for node in quantized.graph if node.op_type == "Add").inputs[0].producer()
+    assert graphs.constant(term, 1) == pytest.approx(1 / 255, rel=0.01)

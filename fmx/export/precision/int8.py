@@ -1,6 +1,7 @@
 """INT8 Q/DQ graphs, tuned for ONNX Runtime's CPU kernels or made to TensorRT's rules."""
 
 from collections.abc import Collection, Mapping
+from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
@@ -94,11 +95,12 @@ def _ends_the_graph(node: ir.Node) -> bool:
 def _round(node: ir.Node, levels: int, activations: Activations) -> None:
     """Round the weights, and take the error's average effect out of the bias."""
     weight, bias = graphs.weights(node)
-    rounded = round_weights(weight, levels)
-    groups = graphs.attribute(node, "group", 1)
+    source, groups = activations[graphs.name_of(graphs.operand(node))], graphs.attribute(node, "group", 1)
+    covariance = source.covariance
+    fits = covariance is not None and len(covariance) == weight.shape[1]
+    rounded = round_weights(weight, levels, covariance if fits else None)
     error = (rounded - weight).reshape(groups, len(weight) // groups, weight.shape[1], -1).sum(axis=3)
-    mean = activations[graphs.name_of(graphs.operand(node))].mean
-    shift = np.einsum("goc,gc->go", error, np.broadcast_to(mean, groups * weight.shape[1]).reshape(groups, -1))
+    shift = np.einsum("goc,gc->go", error, np.broadcast_to(source.mean, groups * weight.shape[1]).reshape(groups, -1))
     graphs.set_weights(node, rounded, bias - shift.ravel())
 
 
@@ -114,6 +116,18 @@ def _with_followers(model: ir.Model, layers: list[ir.Node]) -> list[ir.Node]:
     return list(chosen)
 
 
+def _own_ranges(model: ir.Model, activations: Activations, method: str) -> dict[str, tuple[float, float]]:
+    """In Relu(a + b), every a below minus the largest b gives zero, so no steps are spent there."""
+    ranges = {name: activation.range(method) for name, activation in activations.items()}
+    for node in model.graph:
+        if graphs.is_op(node, "Add") and graphs.is_op(graphs.sole_consumer(node.outputs[0]), "Relu"):
+            for term, other in permutations(graphs.operands(node)):
+                if graphs.sole_consumer(term) and term.name in ranges and other.name in ranges:
+                    low, high = ranges[term.name]
+                    ranges[term.name] = max(low, -ranges[other.name][1]), high
+    return ranges
+
+
 def _ranges(model: ir.Model, activations: Activations, method: str) -> TensorsData:
     """Give one range to all the values that bytes only move between; otherwise every byte is requantized."""
     shared = DisjointSet(activations)
@@ -122,9 +136,10 @@ def _ranges(model: ir.Model, activations: Activations, method: str) -> TensorsDa
             names = [value.name for value in (*graphs.operands(node), *node.outputs) if value.name in activations]
             for name in names[1:]:
                 shared.merge(names[0], name)
+    own = _own_ranges(model, activations, method)
     ranges: dict[str | None, TensorData] = {}
     for names in shared.subsets():
-        lows, highs = zip(*(activations[name].range(method) for name in names), strict=True)
+        lows, highs = zip(*(own[name] for name in names), strict=True)
         ranges |= dict.fromkeys(names, TensorData(lowest=np.float32(min(lows)), highest=np.float32(max(highs))))
     for node in model.graph:
         if (name := fused_output(node.outputs[0]).name) in ranges:

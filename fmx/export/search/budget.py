@@ -25,7 +25,7 @@ class Loss:
     # top-1, and the figure is far less noisy than a count of labels.
     expected: float
     expected_spread: float  # its deviation for one picture
-    logit_error: float  # root mean square
+    logit_error: float  # root mean square, in the gaps between the original's five likeliest classes
     original_top1: float | None = None
     drop: float | None = None  # measured with the labels
     drop_spread: float = 0.0
@@ -40,7 +40,8 @@ def measure_loss(original: np.ndarray, candidate: np.ndarray, targets: np.ndarra
     broken = ~np.isfinite(candidate).all(1)
     after = np.where(broken, original.argmin(1), candidate.argmax(1))
     given_up = 100 * (confidence.max(1) - confidence[np.arange(len(after)), after]).astype(float)
-    error = float(np.sqrt(np.mean((candidate - original) ** 2)))
+    shifts = np.take_along_axis(candidate - original, np.argsort(-original, axis=1)[:, :5], axis=1)
+    error = float(np.sqrt(shifts.var(axis=1).mean()))
     common = len(after), 100 * float(np.mean(before != after)), float(given_up.mean()), float(given_up.std()), error
     if targets is None:
         return Loss(*common)

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from fmx.export import graphs
 from fmx.export.packing import pack
 from fmx.export.passes import fast_stem
-from fmx.export.precision.calibration import RANGE_METHODS, observe
+from fmx.export.precision.calibration import RANGE_METHODS, Activation, observe
+from fmx.export.precision.equalization import equalized
 from fmx.export.precision.fp16 import overflowing_layer, to_fp16
 from fmx.export.precision.int8 import by_sensitivity, quantize
 from fmx.export.pruning.channels import map_channels
@@ -25,7 +26,7 @@ from fmx.runtime.profiler.layers import profile_layers
 from fmx.runtime.progress import log
 from fmx.runtime.session import Session
 
-_RANGE_BATCHES = 16
+_RANGE_BATCHES, _EQUALIZING_BATCHES = 16, 4
 _FLOAT_SHARES = (0.04, 0.12, 0.3)
 _PRUNING_TRIES = 5
 _FIRST_SPEEDUP = 2.4  # mild, so that there is something to fall back on
@@ -43,13 +44,14 @@ class Proposer:
         """Yield the least precise last. CUDA has no INT8 convolution."""
         graph = self._graph.clone()
         steps = [report.name for report in run_passes(graph, PASSES[self._card.target]) if report.applied]
-        activations = observe(graph, self._batches[:_RANGE_BATCHES], self._trials.threads)
-        if layer := overflowing_layer(graph, activations):
+        if layer := overflowing_layer(graph, self._observe(graph)):
             log.warning(f"not lowering the precision: {layer} has values too large for FP16")
             return
         if precision != "int8":
             yield self._scored("FP16", to_fp16(graph), "fp16", [*steps, "fp16"])
         if self._card.target == "tensorrt" and precision != "fp16":
+            graph = self._equalized(graph)
+            activations = self._observe(graph)
             for method in RANGE_METHODS:
                 quantized = quantize(graph, activations, method, tensorrt=True)
                 yield self._scored(f"INT8, {method}", quantized, "int8", [*steps, f"int8 ({method}, symmetric)"])
@@ -77,10 +79,9 @@ class Proposer:
                 best, share = safer, next_share
         use_int8 = int8_pays and self._forecast(best) <= self._budget
 
-        merged_graph = self._graph.clone()
         merge = False
-        if use_int8 and not share and run_passes(merged_graph, MERGE_BRANCHES)[0].applied:
-            merged = self._quantizer(merged_graph, ["merge-siblings"])(f"INT8, {method}, merged branches", method, 0.0)
+        if use_int8 and not share and run_passes(self._graph.clone(), MERGE_BRANCHES)[0].applied:
+            merged = self._quantizer(self._graph, merge=True)(f"INT8, {method}, merged branches", method, 0.0)
             yield merged
             self._trials.time([best, merged], 0.6)
             merge = (merged.ms or 0) * _WORTHWHILE < (best.ms or 0)
@@ -88,9 +89,7 @@ class Proposer:
         def finish(graph: ir.Model, name: str, steps: list[str]) -> Candidate:
             if not use_int8:
                 return self._scored(f"{name}, FP32", graph, "fp32", steps)
-            if merge:
-                run_passes(graph, MERGE_BRANCHES)
-            return self._quantizer(graph, steps + ["merge-siblings"] * merge)(f"{name}, INT8", method, share)
+            return self._quantizer(graph, steps, merge)(f"{name}, INT8", method, share)
 
         if prune:
             yield from self._pruned(best if use_int8 else plain, finish)
@@ -126,11 +125,19 @@ class Proposer:
         assert self._card.preprocessing is not None
         return [batch.tensor(self._card.preprocessing) for batch in self._trials.splits.calibration.batches(BATCH)]
 
-    def _quantizer(self, graph: ir.Model, steps: Collection[str] = ()) -> Callable[[str, str, float], Candidate]:
+    def _observe(self, graph: ir.Model, batches: int = _RANGE_BATCHES) -> dict[str, Activation]:
+        return observe(graph, self._batches[:batches], self._trials.threads)
+
+    def _equalized(self, graph: ir.Model) -> ir.Model:
+        return equalized(graph, self._observe(graph, _EQUALIZING_BATCHES))
+
+    def _quantizer(
+        self, graph: ir.Model, steps: Collection[str] = (), merge: bool = False
+    ) -> Callable[[str, str, float], Candidate]:
         """Calibrate once, and return a function that quantizes with a range method and a share of layers in float."""
-        graph = graph.clone()
-        steps = [*steps, *(report.name for report in run_passes(graph, (fast_stem.rewrite,)) if report.applied)]
-        activations = observe(graph, self._batches[:_RANGE_BATCHES], self._trials.threads)
+        graph, rewrites = self._equalized(graph), (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite)
+        steps = [*steps, *(report.name for report in run_passes(graph, rewrites) if report.applied)]
+        activations = self._observe(graph)
 
         def build(name: str, method: str, float_share: float) -> Candidate:
             ranked = by_sensitivity(graph, activations, method)

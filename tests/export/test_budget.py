@@ -15,9 +15,18 @@ def simulate(rng, images, noise):
 def test_a_pruned_models_charge_covers_its_true_drop():
     rng = np.random.default_rng(0)
     truth = measure_loss(*simulate(rng, 1_000_000, 0.3))
-    assert truth.expected == pytest.approx(truth.drop, rel=0.1)
+    assert [truth.expected, truth.smoothed] == pytest.approx([truth.drop] * 2, rel=0.1)
     charges = np.array([charge(measure_loss(*simulate(rng, 2000, 0.3)), pruned=True) for _ in range(200)])
     assert np.mean(charges >= truth.drop) >= 0.95
+
+
+def test_the_labels_reveal_a_loss_that_confidences_hide():
+    """The candidate lacks a feature that the original has, but gives too little weight to."""
+    rng = np.random.default_rng(0)
+    coarse, fine = 3 * rng.normal(size=(400_000, 4)), rng.normal(size=(400_000, 4))
+    loss = measure_loss(coarse + 0.15 * fine, coarse, (coarse + 0.5 * fine + rng.gumbel(size=fine.shape)).argmax(1))
+    assert loss.expected < loss.drop / 3
+    assert loss.smoothed == pytest.approx(loss.drop, rel=0.2) and charge(loss, pruned=True) > loss.drop
 
 
 def test_a_few_pictures_with_no_losses_prove_nothing():

@@ -4,7 +4,8 @@ import pytest
 from fmx.export import graphs
 from fmx.export.pruning.channels import map_channels
 from fmx.export.pruning.pruner import Pruner
-from tests.export.networks import BATCHES, NETWORKS, STEM, UNSEEN, doubled, network
+from fmx.export.pruning.refit import refit_classifier
+from tests.export.networks import BATCHES, HEAD, NETWORKS, STEM, UNSEEN, doubled, network
 from tests.helpers import graph, run
 
 
@@ -40,3 +41,30 @@ def test_a_huge_flattened_layer_is_cut_without_a_refit():
     batches = list(np.random.default_rng(0).normal(size=(4, 8, 3, 56, 56)).astype(np.float32))
     pruned = Pruner(model, map_channels(model), batches[:3], {node.name: 1.0 for node in model.graph}, 1).prune(9)
     np.testing.assert_allclose(run(pruned, batches[3])[0], run(model, batches[3])[0], atol=0.1)
+
+
+@pytest.mark.parametrize(("pad", "stride"), [(2, 1), (2, 2), (0, 1)])
+def test_a_kernel_loses_taps_only_on_smooth_pictures(pad, stride):
+    body = f"a = Conv<pads=[{pad},{pad},{pad},{pad}], strides=[{stride},{stride}]>(x, w) z = Relu(a) {HEAD}"
+    constants = {"w": doubled(32, 3, 5, 5), "shape": np.array([-1, 32]), "wy": (5, 32)}
+    model = graph("(float[N,3,24,24] x) => (float[N,5] y)", body, **constants)
+    rng, wave = np.random.default_rng(0), np.sin(np.outer([1, 2], np.arange(1, 25)) * np.pi / 25)
+    smooth, rough = wave.T @ rng.normal(size=(9, 8, 3, 2, 2)) @ wave, rng.normal(size=(9, 8, 3, 24, 24))
+
+    def prune(pictures):
+        *batches, unseen = pictures.astype(np.float32)
+        pruned = Pruner(model, map_channels(model), batches, {node.name: 1.0 for node in model.graph}, 1).prune(1.5)
+        expected = run(model, unseen)[0]
+        assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()
+        assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == graphs.sizes(model.graph[0].outputs[0])[1:]
+        return graphs.weights(pruned.graph[0])[0][0, 0].size
+
+    assert prune(smooth) <= 9 and prune(rough) == 25
+
+
+def test_the_classifier_is_refitted_to_the_teachers_logits():
+    teacher, student = (network("z = Identity(r)") for _ in range(2))
+    weight, bias = graphs.weights(student.graph[-1])
+    graphs.set_weights(student.graph[-1], weight / 2, bias + 1)
+    refit_classifier(student, BATCHES, np.concatenate([run(teacher, batch)[0] for batch in BATCHES]), 1)
+    np.testing.assert_allclose(run(student, UNSEEN)[0], run(teacher, UNSEEN)[0], atol=0.01)

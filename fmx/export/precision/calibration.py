@@ -15,7 +15,7 @@ from fmx.export.pruning.channels import is_dense
 
 # A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
 # shows, by a factor that depends on the network, so the search tries several.
-RANGE_METHODS = {"min-max": np.inf, "light clipping": 16.0, "least squares": 1.0}
+RANGE_METHODS = {"light clipping": 16.0, "min-max": np.inf, "least squares": 1.0}
 
 _BINS_PER_OCTAVE = 8
 _MAGNITUDES = 2.0 ** (np.arange(-320, 320) / _BINS_PER_OCTAVE)

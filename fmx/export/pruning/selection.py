@@ -16,7 +16,8 @@ class CostModel:
 
     def __init__(self, model: ir.Model, channels: ChannelMap, milliseconds: Mapping[str, float]) -> None:
         nodes = [node for node in model.graph if node.name in milliseconds]
-        self._ms = np.array([milliseconds[graphs.name_of(node)] for node in nodes])
+        self._names, self._groups = [graphs.name_of(node) for node in nodes], channels.prunable
+        self._ms = np.array([milliseconds[name] for name in self._names])
         self._fixed_ms = sum(milliseconds.values()) - self._ms.sum()
         self._widths = np.array([channels.widths[group] for group in channels.prunable])
 
@@ -32,6 +33,12 @@ class CostModel:
     def total(self, counts: np.ndarray) -> float:
         inputs, outputs = self._remaining(counts)
         return float(self._fixed_ms + (self._ms * inputs * outputs).sum())
+
+    def time_shares(self, kept: Kept) -> dict[str, float]:
+        """Return each layer's share of the pruned network's time."""
+        counts = np.array([len(kept.get(g, range(width))) for g, width in zip(self._groups, self._widths, strict=True)])
+        inputs, outputs = self._remaining(counts)
+        return dict(zip(self._names, (self._ms * inputs * outputs / self.total(counts)).tolist(), strict=True))
 
     def per_channel(self, counts: np.ndarray) -> np.ndarray:
         inputs, outputs = self._remaining(counts)

@@ -16,7 +16,7 @@ from fmx.export.pruning.surgery import Moments
 # About the noise that INT8 activations add, as a share of a channel's variance. Weights must not amplify it.
 NOISE = 5e-4
 _MOMENT_ROWS = 24_000
-_MAX_UNKNOWNS = 5_000  # per output. A larger layer is not refitted: its Gram matrix would take gigabytes.
+MAX_UNKNOWNS = 5_000  # per output. A larger layer is not refitted: its Gram matrix would take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray],
     nodes = {graphs.name_of(node): node for node in model.graph}
     samplers = {
         name: Sampler.for_layer(nodes[name], stage.batches)
-        for stage in stages[1:]
+        for stage in stages
         for name in stage.layers
-        if graphs.weights(nodes[name])[0][0].size <= _MAX_UNKNOWNS
+        if graphs.weights(nodes[name])[0][0].size <= MAX_UNKNOWNS
     }
     sources = [graphs.operand(nodes[layers[0]]) for layers in channels.readers.values()]
     probe = Probe(

@@ -17,6 +17,7 @@ from fmx.export.precision.fp16 import overflowing_layer, to_fp16
 from fmx.export.precision.int8 import by_sensitivity, quantize
 from fmx.export.pruning.channels import map_channels
 from fmx.export.pruning.pruner import Pruner
+from fmx.export.pruning.refit import refit_classifier
 from fmx.export.pruning.stages import BATCH
 from fmx.export.search.budget import forecast, images_to_confirm
 from fmx.export.search.trials import CALIBRATION_SHARE, CHOICE_SHARE, Candidate, Trials
@@ -28,8 +29,9 @@ from fmx.runtime.session import Session
 
 _RANGE_BATCHES, _EQUALIZING_BATCHES = 16, 4
 _FLOAT_SHARES = (0.04, 0.12, 0.3)
-_PRUNING_TRIES = 5
-_FIRST_SPEEDUP = 2.4  # mild, so that there is something to fall back on
+_FIRST_SPEEDUP = 2.1
+_AIMS = (1.0, 0.85, 0.6)  # shares of the budget; the lower ones are there to fall back on
+_CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _GREATEST_SPEEDUP = 10.0
 _WORTHWHILE = 1.03
 
@@ -63,8 +65,12 @@ class Proposer:
         self._trials.score(plain)
         yield plain
         int8 = self._quantizer(self._graph)
-        by_method = {method: int8(f"INT8, {method}", method, 0.0) for method in RANGE_METHODS}
-        yield from by_method.values()
+        by_method: dict[str, Candidate] = {}
+        for method in RANGE_METHODS:
+            by_method[method] = int8(f"INT8, {method}", method, 0.0)
+            yield by_method[method]
+            if self._forecast(by_method[method]) <= self._budget / 20:
+                break
         method = min(by_method, key=lambda name: getattr(by_method[name].choice, "logit_error", math.inf))
         best, share = by_method[method], 0.0
         self._trials.time([plain, best], 0.6)
@@ -86,17 +92,23 @@ class Proposer:
             self._trials.time([best, merged], 0.6)
             merge = (merged.ms or 0) * _WORTHWHILE < (best.ms or 0)
 
+        base = best if use_int8 else plain
+
         def finish(graph: ir.Model, name: str, steps: list[str]) -> Candidate:
             if not use_int8:
-                return self._scored(f"{name}, FP32", graph, "fp32", steps)
-            return self._quantizer(graph, steps, merge)(f"{name}, INT8", method, share)
+                return self._scored(f"{name}, FP32", graph, "fp32", steps, base)
+            return self._quantizer(graph, steps, merge, base)(f"{name}, INT8", method, share)
 
         if prune:
-            yield from self._pruned(best if use_int8 else plain, finish)
+            yield from self._pruned(base, finish)
 
     def _pruned(self, base: Candidate, finish: Callable[[ir.Model, str, list[str]], Candidate]) -> Iterator[Candidate]:
-        """Bisect for the greatest speedup that the confirmation can be expected to pass."""
-        channels, needed = map_channels(self._graph), images_to_confirm(self._budget)
+        """Home in on the greatest speedup that the confirmation can be expected to pass."""
+        model = self._graph.clone()
+        # The stem is thinned in the form in which it will run.
+        rewrites = (fast_stem.rewrite,) if base.file.card and base.file.card.precision == "int8" else ()
+        steps = [report.name for report in run_passes(model, rewrites) if report.applied]
+        channels, needed = map_channels(model), images_to_confirm(self._budget)
         if not channels.prunable:
             log.info("not pruning: no layer's channels can be removed safely")
             return
@@ -106,24 +118,25 @@ class Proposer:
             return
         costs = profile_layers(Session(base.file, "cpu", threads=1))
         milliseconds = {cost.name: sum(each.ms for each in costs if each.name == cost.name) for cost in costs}
-        pruner = Pruner(self._graph, channels, self._batches, milliseconds, self._trials.threads)
-        low, high = 1.0, min(_GREATEST_SPEEDUP, 1.1 * pruner.ranking.greatest_speedup)
-        sizes = {_weight_count(self._graph)}
-        for attempt in range(_PRUNING_TRIES):
-            speedup = math.sqrt(low * high) if attempt else min(_FIRST_SPEEDUP, math.sqrt(high))
+        pruner = Pruner(model, channels, self._batches, milliseconds, self._trials.threads)
+        greatest = min(_GREATEST_SPEEDUP, pruner.ranking.greatest_speedup)
+        charges: dict[float, float] = {}  # by speedup
+        for aim in (0.0, *_AIMS):
+            speedup = min(_speedup_for(aim * self._budget, charges), greatest)
+            if speedup < _WORTHWHILE or any(
+                abs(math.log(speedup / tried)) < math.log(_WORTHWHILE) for tried in charges
+            ):
+                continue
             graph = pruner.prune(speedup)
-            if (size := _weight_count(graph)) in sizes:
-                return
-            share = size / max(sizes)
-            sizes.add(size)
-            candidate = finish(graph, f"{share:.1%} of weights", [f"prune ({share:.1%} of weights kept)"])
+            share = _weight_count(graph) / _weight_count(model)
+            candidate = finish(graph, f"{share:.1%} of weights", [*steps, f"prune ({share:.1%} of weights kept)"])
             yield candidate
-            low, high = (speedup, high) if self._forecast(candidate) <= self._budget else (low, speedup)
+            charges[speedup] = self._forecast(candidate)
 
     @cached_property
     def _batches(self) -> list[np.ndarray]:
         assert self._card.preprocessing is not None
-        return [batch.tensor(self._card.preprocessing) for batch in self._trials.splits.calibration.batches(BATCH)]
+        return [batch.tensor(self._card.preprocessing) for batch in self._trials.splits.core.batches(BATCH)]
 
     def _observe(self, graph: ir.Model, batches: int = _RANGE_BATCHES) -> dict[str, Activation]:
         return observe(graph, self._batches[:batches], self._trials.threads)
@@ -132,7 +145,7 @@ class Proposer:
         return equalized(graph, self._observe(graph, _EQUALIZING_BATCHES))
 
     def _quantizer(
-        self, graph: ir.Model, steps: Collection[str] = (), merge: bool = False
+        self, graph: ir.Model, steps: Collection[str] = (), merge: bool = False, teacher: Candidate | None = None
     ) -> Callable[[str, str, float], Candidate]:
         """Calibrate once, and return a function that quantizes with a range method and a share of layers in float."""
         graph, rewrites = self._equalized(graph), (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite)
@@ -143,7 +156,7 @@ class Proposer:
             ranked = by_sensitivity(graph, activations, method)
             in_float = ranked[: math.ceil(float_share * len(ranked))]
             step = f"int8 ({method}{''.join(f', {layer} in float' for layer in in_float)})"
-            return self._scored(name, quantize(graph, activations, method, in_float), "int8", [*steps, step])
+            return self._scored(name, quantize(graph, activations, method, in_float), "int8", [*steps, step], teacher)
 
         return build
 
@@ -151,7 +164,12 @@ class Proposer:
         card = replace(self._card, precision=precision, steps=(*self._card.steps, *steps))
         return Candidate(name, pack(graph, card, self._original.file.path), any(s.startswith("prune") for s in steps))
 
-    def _scored(self, name: str, graph: ir.Model, precision: Precision, steps: list[str]) -> Candidate:
+    def _scored(
+        self, name: str, graph: ir.Model, precision: Precision, steps: list[str], teacher: Candidate | None = None
+    ) -> Candidate:
+        if teacher and self._card.preprocessing:
+            batches = (each.tensor(self._card.preprocessing) for each in self._trials.splits.calibration.batches(BATCH))
+            refit_classifier(graph, batches, self._trials.logits(teacher.file, "calibration"), self._trials.threads)
         candidate = self._pack(graph, precision, steps, name)
         self._trials.score(candidate)
         return candidate
@@ -159,6 +177,15 @@ class Proposer:
     def _forecast(self, candidate: Candidate) -> float:
         assert candidate.choice is not None
         return forecast(candidate.choice, candidate.pruned, len(self._trials.splits.confirmation))
+
+
+def _speedup_for(charge: float, charges: dict[float, float]) -> float:
+    """Extrapolate from the try that came closest to this charge."""
+    if not charges:
+        return _FIRST_SPEEDUP
+    ratios = {speedup: max(charge, 1e-6) / max(each, 1e-6) for speedup, each in charges.items()}
+    nearest = min(ratios, key=lambda speedup: abs(math.log(ratios[speedup])))
+    return 1 + (nearest - 1) * ratios[nearest] ** (1 / _CHARGE_GROWTH)
 
 
 def _weight_count(graph: ir.Model) -> int:

@@ -32,7 +32,7 @@ def candidate_records(result: Optimization) -> list[dict[str, object]]:
                 "speedup": result.speedup(each),
                 "top1": None if each.choice.top1 is None else each.choice.top1 / 100,
                 "changed": each.choice.changed / 100,
-                "expected_drop": each.choice.expected,
+                "expected_drop": each.expected_drop,
                 "confirmed_drop": confirmed and (confirmed.changed if confirmed.drop is None else confirmed.drop),
                 "verdict": each.verdict,
             }
@@ -48,10 +48,6 @@ def candidate_rows(result: Optimization) -> list[list[str]]:
 
 
 def write_optimization_page(path: StrPath, result: Optimization) -> None:
-    points = {
-        each.name: [(speed, each.choice.expected)]
-        for each in result.candidates
-        if each.choice and (speed := result.speedup(each))
-    }
+    points = {each.name: [(speed, each.expected_drop)] for each in result.candidates if (speed := result.speedup(each))}
     table = {"headings": HEADINGS, "rows": candidate_rows(result), "chart": lay_out(points) if points else None}
     write_page(path, "optimization.html", **table, path=result.path, max_drop=result.max_drop)

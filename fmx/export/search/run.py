@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -25,7 +24,7 @@ from fmx.runtime.progress import log, progress_bar
 from fmx.runtime.providers import PROVIDERS, DeviceError
 from fmx.runtime.session import Session
 
-_USUAL_CANDIDATES = 12
+_USUAL_CANDIDATES = 8
 _WORTHWHILE = 1.02
 
 
@@ -121,8 +120,8 @@ def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float,
     original, images = candidates[0], len(trials.splits.confirmation)
     for candidate in candidates[1:]:
         assert candidate.choice is not None
-        # Few choice pictures must not rule out a quantized model that the confirmation could pass.
-        slack = 1 if candidate.pruned else 2
+        # Few choice pictures must not rule out a model that the confirmation could pass.
+        slack = 1.3 if candidate.pruned else 2
         if trials.is_target and (candidate.ms or 0) * _WORTHWHILE > (original.ms or 0):
             candidate.verdict = "no faster"
         elif not candidate.exact and forecast(candidate.choice, candidate.pruned, images) > slack * budget:
@@ -137,10 +136,7 @@ def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float,
         )
         return candidate.verdict == "confirmed"
 
-    # Going from the mildest up, and stopping at the first failure, gives no candidate a second chance at luck.
-    pruned = sorted((each for each in ranked if each.pruned), key=lambda each: -len(each.file.content))
-    confirmed = list(takewhile(passes, pruned))
-    chosen = next(each for each in ranked if each in confirmed or (not each.pruned and passes(each)))
+    chosen = next(filter(passes, ranked))
     chosen.verdict = "chosen"
     if chosen.exact:
         log.warning(f"nothing is both faster and confirmed within {budget:g} points on {images} pictures; keeping FP32")

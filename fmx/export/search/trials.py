@@ -20,7 +20,8 @@ from fmx.runtime.session import Session
 MIN_IMAGES = 32
 CALIBRATION_SHARE, CHOICE_SHARE = 0.2, 0.2
 # The arithmetic that the original may spend on each set. It bounds the search's time, whatever the data set's size.
-_CALIBRATION_FLOPS, _CHOICE_FLOPS, _CONFIRMATION_FLOPS = 2.7e12, 4e12, 20e12
+_CALIBRATION_FLOPS, _CHOICE_FLOPS, _CONFIRMATION_FLOPS = 10e12, 5e12, 16e12
+_CORE_FLOPS = 2.7e12
 
 
 @dataclass(eq=False)
@@ -34,26 +35,33 @@ class Candidate:
     ms: float | None = None  # for one picture; None where the target device is absent
     verdict: str = ""
 
+    @property
+    def expected_drop(self) -> float:
+        assert self.choice is not None
+        return self.choice.estimate if self.pruned else self.choice.expected
+
 
 @dataclass(frozen=True)
 class Splits:
     calibration: Dataset
     choice: Dataset
     confirmation: Dataset
+    core: Dataset  # the part of the calibration pictures that is held in memory, for ranges and convolutions
 
 
 def split_images(dataset: Dataset, flops: int) -> Splits:
     def affordable(budget: float, least: int, most: int) -> int:
         return int(np.clip(budget / max(flops, 1), least, most))
 
-    most_calibration = affordable(_CALIBRATION_FLOPS, 256, 2048) // BATCH * BATCH
+    most_calibration = affordable(_CALIBRATION_FLOPS, 256, 4096) // BATCH * BATCH
     most_choice, most_confirmation = affordable(_CHOICE_FLOPS, 500, 3000), affordable(_CONFIRMATION_FLOPS, 2500, 20_000)
     used = dataset.shuffled().select(slice(most_calibration + most_choice + most_confirmation)).readable()
     if len(used) < MIN_IMAGES:
         raise FmxError(f"optimize needs at least {MIN_IMAGES} pictures, and the data has {len(used)}")
     calibrate = min(math.ceil(len(used) * CALIBRATION_SHARE / BATCH) * BATCH, most_calibration)
     choose = calibrate + min(int(len(used) * CHOICE_SHARE), most_choice)
-    return Splits(*(used.select(slice(*ends)) for ends in ((calibrate,), (calibrate, choose), (choose, None))))
+    core = min(calibrate, affordable(_CORE_FLOPS, 256, 2048) // BATCH * BATCH)
+    return Splits(*(used.select(slice(*at)) for at in ((calibrate,), (calibrate, choose), (choose, None), (core,))))
 
 
 class Trials:
@@ -62,9 +70,9 @@ class Trials:
     def __init__(self, original: ModelFile, splits: Splits, device: str, is_target: bool, threads: int) -> None:
         self.splits, self.device, self.is_target, self.threads = splits, device, is_target, threads
         self._original = original
-        self._logits = cache(lambda file, split: self.logits(file, getattr(splits, split)))
+        self.logits = cache(lambda file, split: self._run(file, getattr(splits, split)))
 
-    def logits(self, file: ModelFile, pictures: Dataset) -> np.ndarray:
+    def _run(self, file: ModelFile, pictures: Dataset) -> np.ndarray:
         recipe = file.card.preprocessing if file.card else None
         assert recipe is not None
         session = Session(file, self.device, self.threads)
@@ -76,7 +84,7 @@ class Trials:
     def outputs(self, candidate: Candidate, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Return the original's logits, the candidate's, and the labels."""
         file = self._original if candidate.exact else candidate.file
-        return self._logits(self._original, split), self._logits(file, split), getattr(self.splits, split).targets
+        return self.logits(self._original, split), self.logits(file, split), getattr(self.splits, split).targets
 
     def score(self, candidate: Candidate) -> Loss:
         candidate.choice = measure_loss(*self.outputs(candidate, "choice"))

@@ -8,7 +8,9 @@ import pytest
 
 import fmx
 from fmx.export.parity import compare
-from fmx.export.search.trials import Trials
+from fmx.export.search.budget import Loss
+from fmx.export.search.run import _fastest_first
+from fmx.export.search.trials import Candidate, Trials
 from fmx.runtime.datasets import SAMPLE
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.session import Session
@@ -61,6 +63,12 @@ def test_an_impossible_budget_keeps_fp32(small, cli):
 def test_a_slower_candidate_is_never_chosen(small, monkeypatch):
     stand_in_clock(monkeypatch, lambda size: 1e7 / size)
     assert fmx.optimize(small[1].path, SAMPLE, "fast.onnx", max_drop=50, prune=False).chosen.name == "original"
+
+
+def test_of_equally_fast_candidates_the_most_faithful_is_chosen():
+    timed = {"rough": (10.0, 0.3), "faithful": (10.1, 0.1), "slow": (11, 0.0)}
+    candidates = [Candidate(name, None, choice=Loss(1, 0, 0, 0, error), ms=ms) for name, (ms, error) in timed.items()]
+    assert [each.name for each in _fastest_first(candidates)] == ["faithful", "rough", "slow"]
 
 
 @pytest.mark.parametrize(("target", "precision"), [("cuda", "fp16"), ("tensorrt", "fp16"), ("tensorrt", "int8")])

@@ -126,8 +126,8 @@ def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float,
             candidate.verdict = "no faster"
         elif not candidate.exact and forecast(candidate.choice, candidate.pruned, images) > slack * budget:
             candidate.verdict = "loses too much"
-    ranked = sorted(candidates, key=lambda each: each.ms or math.inf) if trials.is_target else candidates[::-1]
-    ranked = [each for each in ranked if not each.verdict]
+    eligible = [each for each in candidates if not each.verdict]
+    ranked = _fastest_first(eligible) if trials.is_target else eligible[::-1]
 
     def passes(candidate: Candidate) -> bool:
         loss = trials.confirm(candidate)
@@ -143,6 +143,17 @@ def _confirm_fastest(candidates: list[Candidate], trials: Trials, budget: float,
     elif hit := hardest_hit_class(*trials.outputs(chosen, "confirmation")):
         log.warning(f"{labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
     return chosen
+
+
+def _fastest_first(candidates: list[Candidate]) -> list[Candidate]:
+    """Of those whose times differ by no more than noise, put the closest to the original first."""
+    times = {each: each.ms or math.inf for each in candidates}
+
+    def rank(candidate: Candidate) -> tuple[float, float]:
+        assert candidate.choice is not None
+        return min(ms for ms in times.values() if ms * _WORTHWHILE >= times[candidate]), candidate.choice.logit_error
+
+    return sorted(candidates, key=rank)
 
 
 def _record(original: Candidate, chosen: Candidate, trials: Trials, budget: float) -> dict[str, object]:

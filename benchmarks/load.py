@@ -12,7 +12,9 @@ SCRIPT = """
 local requests, turn = {}, 0
 function init(args)
   for n = 2, #args do
-    local body = io.open(args[n], "rb"):read("*a")
+    local file = io.open(args[n], "rb")
+    local body = file:read("*a")
+    file:close()  -- wrk ignores sockets whose descriptors are high
     table.insert(requests, wrk.format("POST", "/predict", {["Content-Type"] = args[1]}, body))
   end
 end

@@ -113,8 +113,8 @@ class Classifier:
         check_label_count(self.labels, logits.shape[-1])
         if not np.isfinite(logits).all():
             raise FmxError(f"{self.model.path} gives NaN or infinite scores; its weights are broken")
-        order = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
-        confidences = np.take_along_axis(self.confidences(logits), order, axis=1)
+        order = (-logits).argsort(axis=1, kind="stable")[:, :top_k]
+        confidences = self.confidences(logits)[np.arange(len(order))[:, None], order]
         predictions = []
         for indices, values in zip(order.tolist(), confidences.tolist(), strict=True):
             top = [Score(index, self.labels[index], value) for index, value in zip(indices, values, strict=True)]

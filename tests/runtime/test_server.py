@@ -180,6 +180,12 @@ def test_sigterm_finishes_what_was_accepted(colours):
         assert process.wait(30) == 0
 
 
+def test_a_large_picture_in_a_small_file_gets_the_same_answer(colours):
+    with running(colours) as (_, port):
+        small, large = (call(port, "/predict", encoded(Image.new("RGB", (side, side), "red"))) for side in (12, 600))
+    assert small == large and small[1]["label"] == "red"
+
+
 def test_the_api_key(colours, cli, port):
     cli("serve", "-m", colours, "--host", "0.0.0.0").assert_fails("--api-key", "--allow-anonymous")
     cli("serve", "-m", colours, "--port", port).assert_fails("in use")

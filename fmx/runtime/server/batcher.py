@@ -33,7 +33,7 @@ class Batcher:
         self._pool.warm_up()
         one = classifier.model.random_batch(1)
         milliseconds = take_turns({1: lambda: classifier.logits(one)}, 0.05)[1].p50_ms
-        self._is_heavy = classifier.session.device == "cpu" and milliseconds > _SHARE_CORES_ABOVE_MS
+        self.is_heavy = classifier.session.device == "cpu" and milliseconds > _SHARE_CORES_ABOVE_MS
         for _ in range(self._pool.workers):
             threading.Thread(target=self._work, name="fmx-batcher", daemon=True).start()
 
@@ -92,7 +92,7 @@ class Batcher:
 
     def _run(self, ready: list[tuple[asyncio.Future[Any], np.ndarray, Callable[[np.ndarray], Any]]]) -> list[Any]:
         batch, size = np.concatenate([tensor for _, tensor, _ in ready]), self._pool.plan.batch
-        run = self._classifier.logits if self._is_heavy and self.pending == 1 else self._pool.run
+        run = self._classifier.logits if self.is_heavy and self.pending == 1 else self._pool.run
         try:
             logits = np.concatenate([run(batch[start : start + size]) for start in range(0, len(batch), size)])
         except Exception as error:

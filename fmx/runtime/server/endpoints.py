@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from fmx.runtime.classifier import Classifier
-from fmx.runtime.errors import FmxError
+from fmx.runtime.errors import FmxError, LimitError
 from fmx.runtime.preprocess import prepare, to_tensor
 from fmx.runtime.reports.pictures import data_url
 from fmx.runtime.server.batcher import Batcher
@@ -20,6 +20,8 @@ from fmx.runtime.server.inference_protocol import HEADER_LENGTH, Signature, form
 from fmx.runtime.server.limits import Limits, Refusal
 
 Prepared = tuple[np.ndarray, Callable[[np.ndarray], Response]]
+
+_SMALL_BYTES, _SMALL_PIXELS = 16_384, 128 * 128
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -41,8 +43,8 @@ class Endpoints:
         show_input = request.query_params.get("show_input") in ("true", "1")
         recipe = self._classifier.preprocessing
 
-        def start(body: bytes) -> Prepared:
-            fitted = prepare(uploaded_file(body, request.headers), recipe, self._limits.pixels)
+        def start(body: bytes, max_pixels: int) -> Prepared:
+            fitted = prepare(uploaded_file(body, request.headers), recipe, max_pixels)
 
             def finish(logits: np.ndarray) -> Response:
                 answer = msgspec.structs.asdict(self._classifier.rank(logits, int(top_k))[0])
@@ -55,7 +57,7 @@ class Endpoints:
     async def infer(self, request: Request) -> Response:
         self._check_model(request)
 
-        def start(body: bytes) -> Prepared:
+        def start(body: bytes, _: int) -> Prepared:
             tensor, reply = parse_request(body, request.headers.get(HEADER_LENGTH), self.signature, self._limits.batch)
 
             def finish(logits: np.ndarray) -> Response:
@@ -96,15 +98,25 @@ class Endpoints:
         }
         return json_response({"name": signature.model, "versions": ["1"], "platform": "onnx_onnxv1", **tensors})
 
-    async def _through_the_model(self, request: Request, start: Callable[[bytes], Prepared]) -> Response:
+    async def _through_the_model(self, request: Request, start: Callable[[bytes, int], Prepared]) -> Response:
         self._batcher.check_room()
+        limits = self._limits
         async with self._bodies.read(request) as body:
+            # Handing the interpreter from thread to thread costs more than a thumbnail does, so those stay on this one.
+            if len(body) <= _SMALL_BYTES and not self._batcher.is_heavy and "content-encoding" not in request.headers:
+                try:
+                    tensor, finish = start(body, min(limits.pixels, _SMALL_PIXELS))
+                except LimitError:
+                    pass
+                else:
+                    return finish(await self._batcher.submit(lambda: (tensor, np.asarray)))
+
             disconnect = asyncio.ensure_future(request.receive())  # the only message that can follow the body
 
             def prepare_if_wanted() -> Prepared:
                 if disconnect.done():
                     raise Refusal(499, "the client went away")
-                return start(decompress(body, request.headers, self._limits.body_bytes))
+                return start(decompress(body, request.headers, limits.body_bytes), limits.pixels)
 
             try:
                 return await self._batcher.submit(prepare_if_wanted)

@@ -8,7 +8,7 @@ import click
 from fmx.runtime.files import write_atomically
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-SUITES = ("export", "googlenet", "zoo", "startup", "folders", "serving", "soak", "gpu")
+SUITES = ("export", "googlenet", "zoo", "startup", "folders", "scaling", "serving", "soak", "gpu")
 
 
 @click.command()

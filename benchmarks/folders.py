@@ -20,10 +20,14 @@ from fmx.runtime.profiler.timing import take_turns
 def small_pngs(settings, count):
     folder = settings.work / f"pngs-{count}"
     if not folder.exists():
-        (folder / "all").mkdir(parents=True)
         test = open_dataset(settings.data, "test")
         for number in range(count):
-            Image.fromarray(test.picture(number)).save(folder / f"all/{number}.png")
+            path = folder / f"{test.targets[number % len(test)]}/{number}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if number < len(test):
+                Image.fromarray(test.picture(number)).save(path)
+            else:
+                path.hardlink_to(path.with_stem(str(number % len(test))))
     return folder
 
 

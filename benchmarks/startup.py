@@ -9,17 +9,11 @@ from pathlib import Path
 import torch
 
 from benchmarks import subjects
+from benchmarks.processes import seconds_and_megabytes
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.runtime.datasets import SAMPLE_PICTURE
 from fmx.runtime.model_file import EDGE_MODEL
 from fmx.runtime.profiler.timing import take_turns
-
-# A child inherits its parent's peak, so a small go-between starts it.
-PEAK = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], capture_output=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def run(settings):
@@ -40,7 +34,7 @@ def run(settings):
             "Command": name,
             "Seconds": f"{timing.p50_ms / 1000:.2f}",
             "Speed": f"{timings['PyTorch script'].p50_ms / timing.p50_ms:.1f}x",
-            "Peak MB": round(int(launch([sys.executable, "-c", PEAK, *commands[name]]).stdout) * 1024 / 1e6),
+            "Peak MB": seconds_and_megabytes(commands[name])[1],
         }
         for name, timing in timings.items()
     ]

@@ -19,6 +19,10 @@ def googlenet(settings):
     return built(settings.work / "googlenet.onnx", "export", *filter(None, [settings.checkpoint]))
 
 
+def pretrained(settings, name):
+    return built(settings.work / f"{name.partition('.')[0]}.onnx", "export", "--arch", f"timm:{name}")
+
+
 def optimized(model, data):
     return built(model.with_suffix(".fast.onnx"), "optimize", "-m", model, "--data", data)
 

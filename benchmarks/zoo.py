@@ -20,12 +20,11 @@ def run(settings):
 
 
 def compare(name, settings):
-    short_name = name.partition(".")[0]
-    model = subjects.built(settings.work / f"{short_name}.onnx", "export", "--arch", f"timm:{name}")
+    model = subjects.pretrained(settings, name)
     card, fast = ModelFile(model).card, OnnxRuntime(subjects.optimized(model, settings.photos))
     engines = {"fmx": fast, "OpenVINO": OpenVino(model, calibration_pictures(settings.photos, model))}
     shapes = dict.fromkeys(engines, card.preprocessing.shape)
-    row = {"Model": short_name, "fmx chose": fast.file.card.precision.upper()}
+    row = {"Model": model.stem, "fmx chose": fast.file.card.precision.upper()}
     for size in (1, 16):
         milliseconds = best_milliseconds(engines, shapes, size, 1.5 if size == 1 else 0.6)
         row[f"Speed, batch {size}"] = f"{milliseconds['OpenVINO'] / milliseconds['fmx']:.2f}x"

@@ -22,6 +22,7 @@ from fmx.runtime.pool import SessionPool
 from fmx.runtime.preprocess import prepare, to_tensor
 from fmx.runtime.progress import log
 from fmx.runtime.session import open_device, open_file
+from fmx.runtime.turnstile import Turnstile
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -63,6 +64,7 @@ class Classifier:
         assert self.card.preprocessing is not None
         self.labels, self.preprocessing = self.card.labels, self.card.preprocessing
         self.session = open_device(self.model, device, threads)
+        self._turnstile = Turnstile()
         self.provider = self.session.provider
         log.info(f"model {self.model.path} on {self.provider}")
 
@@ -125,12 +127,13 @@ class Classifier:
         self, run: Callable[[np.ndarray], np.ndarray], top_k: int, pictures: Sequence[Picture]
     ) -> list[Outcome]:
         outcomes = []
-        for picture in pictures:
-            try:
-                fitted = prepare(picture, self.preprocessing)
-                outcomes.append(Outcome(picture, pixels=fitted.pixels, reframed=fitted.reframed))
-            except ImageError as error:
-                outcomes.append(Outcome(picture, error=str(error)))
+        with self._turnstile.passing(len(pictures)):
+            for picture in pictures:
+                try:
+                    fitted = prepare(picture, self.preprocessing)
+                    outcomes.append(Outcome(picture, pixels=fitted.pixels, reframed=fitted.reframed))
+                except ImageError as error:
+                    outcomes.append(Outcome(picture, error=str(error)))
         pixels = [outcome.pixels for outcome in outcomes if outcome.pixels is not None]
         predictions = iter(self.rank(run(to_tensor(pixels, self.preprocessing)), top_k) if pixels else ())
         return [each if each.pixels is None else each._replace(prediction=next(predictions)) for each in outcomes]

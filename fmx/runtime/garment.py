@@ -34,9 +34,10 @@ def frame_garment(image: Image.Image) -> Image.Image | None:
     ink = np.abs(pixels - background)
     border_noise = 4 * np.median(np.abs(border - background))
     garment = Image.fromarray(np.where(ink > border_noise, ink, 0).astype(np.uint8))
-    mask = Image.fromarray((ink > max(border_noise, 0.04 * ink.max(), 3)).astype(np.uint8))
+    mask = Image.fromarray((ink > max(border_noise, 0.04 * ink.max(), 3)).astype(np.uint8) * 255)
     if min(mask.size) >= 4 * SIDE:
-        mask = mask.filter(ImageFilter.MedianFilter(3))  # dust and JPEG ringing must not widen the box
+        # Each pixel follows most of its neighbours: dust and JPEG ringing must not widen the box.
+        mask = mask.filter(ImageFilter.BoxBlur(1)).point([0] * 128 + [255] * 128)
     garment = garment.crop(mask.getbbox())
     fitted_size = [max(1, round(side * SIDE / max(garment.size))) for side in garment.size]
     garment = ImageOps.autocontrast(garment.resize(fitted_size, Image.Resampling.LANCZOS))

@@ -11,6 +11,7 @@ from fmx.runtime.garment import backdrop_for, frame_garment
 from fmx.runtime.images import MAX_PIXELS, Picture, read_image
 
 _MAX_ENLARGED_ASPECT = 16
+_MIN_DECODED_SIDE = 320  # a garment may fill only part of the picture
 
 
 class Fitted(NamedTuple):
@@ -20,7 +21,7 @@ class Fitted(NamedTuple):
 
 def decode(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Image.Image:
     # Decoding a JPEG at twice the final size leaves the antialiasing to the training filter.
-    min_side = int(2 * max(*recipe.size, 224) / recipe.crop)
+    min_side = max(_MIN_DECODED_SIDE, int(2 * max(recipe.size) / recipe.crop))
 
     def background(cutout: Image.Image) -> int:
         return backdrop_for(cutout, recipe.background) if recipe.garment else recipe.background

@@ -10,6 +10,7 @@ from fmx.export.passes import (
     flatten_concats,
     global_pooling,
     merge_siblings,
+    pool_as_convolution,
 )
 from fmx.export.passes.runner import run_pass
 from fmx.export.simplification import MERGE_BRANCHES, PASSES, PLAIN_BRANCHES
@@ -91,6 +92,8 @@ def test_siblings_merge_out_of_order_and_separate_again():
         (activation_after_pool, f"a = Relu(x) y = {POOL}(a)", "MaxPool Relu"),
         (flatten_concats, "a = Concat<axis=1>(x, x) y = Concat<axis=-3>(x, a)", "Concat"),
         (global_pooling, "y = AveragePool<kernel_shape=[6,6]>(x)", "GlobalAveragePool"),
+        (pool_as_convolution, "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], count_include_pad=1>(x)", "Conv"),
+        (pool_as_convolution, "y = AveragePool<kernel_shape=[2,3], strides=[2,1]>(x)", "Conv"),
     ],
 )
 def test_a_pass_fires(rewrite, body, after):
@@ -106,6 +109,8 @@ def test_a_pass_fires(rewrite, body, after):
         (activation_after_concat, "a = Relu(x) b = Relu(x) y = Concat<axis=1>(a, b, x)", "no activation"),
         (activation_after_concat, "a = Relu(x) b = Tanh(x) y = Concat<axis=1>(a, b)", "different"),
         (flatten_concats, "a = Concat<axis=2>(x, x) y = Concat<axis=1>(a, a)", "another axis"),
+        (pool_as_convolution, "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)", "fewer taps"),
+        (pool_as_convolution, "y = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(x)", "fewer taps"),
     ],
 )
 def test_a_pass_declines_with_a_reason(rewrite, body, reason):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fmx.export import graphs
 from fmx.export.packing import pack
-from fmx.export.passes import fast_stem
+from fmx.export.passes import fast_stem, pool_as_convolution
 from fmx.export.precision.calibration import RANGE_METHODS, Activation, observe
 from fmx.export.precision.equalization import equalized
 from fmx.export.precision.fp16 import overflowing_layer, to_fp16
@@ -148,7 +148,8 @@ class Proposer:
         self, graph: ir.Model, steps: Collection[str] = (), merge: bool = False, teacher: Candidate | None = None
     ) -> Callable[[str, str, float], Candidate]:
         """Calibrate once, and return a function that quantizes with a range method and a share of layers in float."""
-        graph, rewrites = self._equalized(graph), (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite)
+        graph = self._equalized(graph)
+        rewrites = (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite, pool_as_convolution.rewrite)
         steps = [*steps, *(report.name for report in run_passes(graph, rewrites) if report.applied)]
         activations = self._observe(graph)
 

@@ -19,7 +19,7 @@ class Chart:
 
 def lay_out(series: Mapping[str, Sequence[Point]], log_x: bool = False) -> Chart:
     xs, ys = np.array([point for points in series.values() for point in points], float).T
-    x_ticks = 2.0 ** np.arange(np.floor(np.log2(xs.min())), np.floor(np.log2(xs.max())) + 2) if log_x else _ticks(xs)
+    x_ticks = 2.0 ** _whole_numbers_around(*np.log2([xs.min(), xs.max()])) if log_x else _ticks(xs)
     y_ticks = _ticks(ys)
     scale = np.log2 if log_x else np.asarray
 
@@ -41,4 +41,8 @@ def _ticks(values: np.ndarray) -> np.ndarray:
     low, high = min(0.0, values.min()), max(0.0, values.max())
     rough = (high - low) / 5 or 1.0
     step = next(step for step in np.array((1, 2, 5, 10)) * 10 ** np.floor(np.log10(rough)) if step >= rough)
-    return step * np.arange(np.floor(low / step), np.floor(high / step) + 2)
+    return step * _whole_numbers_around(low / step, high / step)
+
+
+def _whole_numbers_around(low: float, high: float) -> np.ndarray:
+    return np.arange(np.floor(low), max(np.ceil(high), np.floor(low) + 1) + 1)

@@ -73,6 +73,7 @@ def trace(module: nn.Module, shape: tuple[int, ...]) -> tuple[ir.Model, torch.ex
 
 def _name_nodes(model: ir.Model, module: nn.Module) -> None:
     leaves = {name for name, layer in module.named_modules() if name and not list(layer.children())}
+    norms = {name for name, layer in module.named_modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
     scopes = [
         ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1] for node in model.graph
     ]
@@ -80,8 +81,9 @@ def _name_nodes(model: ir.Model, module: nn.Module) -> None:
     seen = Counter[str]()
     for index, node in enumerate(model.graph):
         path = paths[index]
-        if not path and node.op_type == "Conv":  # a fused node loses its scope, but its weight keeps the name
-            path = (node.inputs[1].name or "").rpartition(".")[0] if node.inputs[1] else ""
+        # A fused node loses its scope or takes its BatchNorm's, but its weight keeps the name.
+        if node.op_type in ("Conv", "Gemm") and (not path or path in norms) and (weight := node.inputs[1]):
+            path = (weight.name or "").rpartition(".")[0] or path
         name = path if path in leaves else f"{path}/{node.op_type}".lstrip("/")
         seen[name] += 1
         node.name = name if seen[name] == 1 else f"{name}#{seen[name]}"

@@ -171,3 +171,8 @@ def test_a_module_with_pruning_hooks():
 
     layer = prune.l1_unstructured(nn.Conv2d(2, 4, 3), "weight", 0.5)
     assert fmx.export_model(layer, "x.onnx", input_shape=(1, 2, 5, 5)).parity.passed
+
+
+def test_a_convolution_keeps_its_name_when_batch_norm_is_folded_in(small):
+    names = [layer.name for layer in fmx.inspect(small[1].path).layers if layer.op == "Conv"]
+    assert sorted(names) == sorted(name for name, layer in small[0].named_modules() if isinstance(layer, nn.Conv2d))

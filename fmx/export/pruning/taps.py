@@ -19,8 +19,11 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
     weight, bias = graphs.weights(node)
     columns = np.arange(weight[0].size).reshape(weight.shape[1:])
 
+    def on_grid(kernels: np.ndarray, grid: tuple[range, range]) -> np.ndarray:
+        return kernels.take(grid[0], axis=-2).take(grid[1], axis=-1)
+
     def explained(grid: tuple[range, range]) -> float:
-        kept = columns[:, grid[0]][:, :, grid[1]].ravel()
+        kept = on_grid(columns, grid).ravel()
         factor = np.linalg.cholesky(gram[np.ix_(kept, kept)])
         return float((scipy.linalg.solve_triangular(factor, cross[kept], lower=True) ** 2).sum())
 
@@ -36,8 +39,8 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
         gaps[axis] *= taps.step
     for name, values in {"pads": pads, "dilations": gaps, "kernel_shape": list(map(len, grid))}.items():
         node.attributes[name] = ir.AttrInt64s(name, values)
-    graphs.set_weights(node, weight[:, :, grid[0]][:, :, :, grid[1]], bias)
-    return columns[:, grid[0]][:, :, grid[1]].ravel()
+    graphs.set_weights(node, on_grid(weight, grid), bias)
+    return on_grid(columns, grid).ravel()
 
 
 def _subsets(size: int, gap: int, before: int, after: int) -> Iterator[range]:

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 
@@ -5,6 +6,16 @@ import psutil
 import pytest
 
 from tests.helpers import COLOURS, FMX, swatch
+
+
+def survey_family(pid):
+    """Return each descendant's command line, and every address that they use."""
+    commands, addresses = {}, set()
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray's helpers come and go
+            commands[child] = " ".join(child.cmdline())
+            addresses |= {end.ip for link in child.net_connections() for end in (link.laddr, link.raddr) if end}
+    return commands, addresses
 
 
 def test_ray_equals_the_local_path_even_when_a_worker_is_killed(cli, colours, tmp_path):
@@ -15,21 +26,12 @@ def test_ray_equals_the_local_path_even_when_a_worker_is_killed(cli, colours, tm
     command = [*FMX, "infer", "data", "-m", colours, "--json", "--ray", "local"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = [process.stdout.readline()]
-        family = psutil.Process(process.pid).children(recursive=True)
-        next(each for each in family if "_Worker" in " ".join(each.cmdline())).kill()
-        addresses = {
-            end.ip
-            for each in family
-            if each.is_running()
-            for link in each.net_connections()
-            for end in (link.laddr, link.raddr)
-            if end
-        }
-        commands = [" ".join(each.cmdline()) for each in family if each.is_running()]
+        commands, addresses = survey_family(process.pid)
+        next(each for each, line in commands.items() if "_Worker" in line).kill()
         lines += process.stdout
     assert process.returncode == 1
-    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert not any("dashboard.py" in each for each in commands)
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert not any("dashboard.py" in each for each in commands.values())
     for actual, expected in zip(
         map(json.loads, lines), cli("infer", "data", "-m", colours, "--json").records, strict=True
     ):

@@ -31,6 +31,11 @@ def _settings(width: str, size: str, **more: options.Decorator) -> options.Decor
         flip=click.option(
             "--flip/--no-flip", default=None, help="Mirror pictures at random; wrong for text.  [default: flip]"
         ),
+        grow=click.option(
+            "--grow/--no-grow",
+            default=None,
+            help="Start with small pictures and a narrow network.  [default: on a CPU, from 112 pixels]",
+        ),
         device=options.device,
         threads=options.threads,
     )

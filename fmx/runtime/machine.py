@@ -1,10 +1,13 @@
 """What this machine offers."""
 
+import ctypes
 import math
 import os
 import platform
 from functools import cache
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @cache
@@ -34,6 +37,14 @@ def describe_machine() -> str:
     kernels = [flag for flag in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp") if flag in flags]
     name = info.get("model name") or platform.processor() or platform.machine()
     return f"{name} ({', '.join([f'{usable_cpus()} CPUs', *kernels])}), {platform.system()}"
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks. Mapping them afresh at every step takes a third of the time of training."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _read(path: Path) -> str:

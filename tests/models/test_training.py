@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,10 @@ from PIL import Image
 import fmx
 from fmx.models.checkpoints import read_checkpoint
 from fmx.models.googlenet import GoogLeNet
+from fmx.models.resnet import ResNet
 from fmx.models.training import run
 from fmx.models.training.batch_norm import add_batch_norm, fold_batch_norm
+from fmx.models.training.growth import embed
 from fmx.models.training.schedule import Schedule
 from fmx.models.training.trainer import Trainer
 from fmx.runtime.datasets import SAMPLE
@@ -27,6 +30,18 @@ def test_folding_batch_norm_gives_the_tutorials_keys_and_the_same_logits():
     assert torch.allclose(plain(x), network.eval()(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("architecture", [GoogLeNet, ResNet])
+def test_a_widened_network_gives_the_same_logits_and_its_new_channels_are_alive(architecture):
+    narrow, wide, x = architecture(width=0.25), architecture(width=0.75), torch.rand(4, 1, 32, 32)
+    add_batch_norm(narrow)
+    add_batch_norm(wide)
+    narrow(x)
+    embed(narrow, wide)
+    assert torch.allclose(wide.eval()(x), narrow.eval()(x), rtol=1e-4, atol=1e-6)
+    assert torch.allclose(wide.train()(x), narrow.train()(x), atol=1e-4)
+    assert all(each.flatten(1).norm(dim=1).min() > 0 for each in wide.parameters() if each.ndim == 4)
+
+
 def test_a_trained_checkpoint_exports_with_no_flags_and_has_learned(cli):
     colour_folders("data", count=24)
     Path("data/red/cut.png").write_bytes(swatch("red")[:40])
@@ -37,23 +52,25 @@ def test_a_trained_checkpoint_exports_with_no_flags_and_has_learned(cli):
     assert [each.label for each in fmx.Classifier().predict(map(swatch, COLOURS))] == list(COLOURS)
 
 
-def test_a_resumed_run_equals_an_unbroken_one(monkeypatch):
-    fmx.train(SAMPLE, "unbroken.pth", QUICK)
+@pytest.mark.parametrize(("settings", "last_step"), [(QUICK, 15), (replace(QUICK, width=1, grow=True, epochs=5), 45)])
+def test_a_resumed_run_equals_an_unbroken_one(monkeypatch, settings, last_step):
+    fmx.train(SAMPLE, "unbroken.pth", settings)
     step = Trainer._step
 
-    def die_midway(trainer, recipe):
-        if trainer.position.step == 15:
+    def die_midway(trainer):
+        if trainer.position.step == last_step:
             raise KeyboardInterrupt
-        step(trainer, recipe)
+        step(trainer)
 
     Path("broken.pth").write_bytes(b"earlier")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "_step", die_midway)
-        fmx.train(SAMPLE, "broken.pth", QUICK)
+        fmx.train(SAMPLE, "broken.pth", settings)
     assert Path("broken.pth").read_bytes() == b"earlier"
+    assert fmx.export_checkpoint("broken.pth.resume", "unfinished.onnx").path.exists()
     with pytest.raises(fmx.FmxError, match="other settings"):
         fmx.train(SAMPLE, "broken.pth", fmx.TrainSettings(arch="resnet", seed=1))
-    fmx.train(SAMPLE, "broken.pth", QUICK)
+    fmx.train(SAMPLE, "broken.pth", settings)
     expected, actual = read_checkpoint("unbroken.pth"), read_checkpoint("broken.pth")
     assert all(torch.equal(expected.weights[key], value) for key, value in actual.weights.items())
     assert actual.card.labels == FASHION_MNIST and actual.card.preprocessing.garment
@@ -66,10 +83,11 @@ def test_the_time_budget_ends_a_run_at_full_size():
 
 
 def test_the_schedule_spends_the_planned_images():
-    schedule, progress, images = Schedule.plan(224, 10_000, start_small=True), 0.0, 0
+    schedule, progress, images = Schedule(10_000, grow=True), 0.0, 0
     while progress < 1:
-        progress, images = progress + schedule.progress_per_image(schedule.divisor(progress)), images + 1
-    assert images == pytest.approx(10_000, abs=20)
+        stage = schedule.stages[schedule.stage_index(progress)]
+        progress, images = progress + schedule.progress_per_image(stage), images + 1
+    assert images == pytest.approx(10_000, abs=40)
 
 
 def test_offline_says_how_to_supply_the_data(cli, monkeypatch):

@@ -12,7 +12,7 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's quintic coefficien
 
 
 class ConvMuon(torch.optim.Optimizer):
-    """Steps along the orthogonalised momentum. Weights keep a fixed norm, so `lr` is the relative step."""
+    """Steps along the orthogonalised momentum. Weights keep their norm, so `lr` is the relative step."""
 
     def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float) -> None:
         super().__init__(weights, {"lr": lr, "momentum": momentum})
@@ -24,8 +24,10 @@ class ConvMuon(torch.optim.Optimizer):
                 velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
                 velocity.mul_(group["momentum"]).add_(weight.grad)
                 nesterov = weight.grad.add(velocity, alpha=group["momentum"]).flatten(1)
-                weight.mul_(min(nesterov.shape) ** 0.5 / weight.norm())
-                weight.sub_(_orthogonalise(nesterov).view(weight.shape), alpha=group["lr"])
+                norm = weight.norm()
+                length = group["lr"] * norm / min(nesterov.shape) ** 0.5
+                weight.sub_(length * _orthogonalise(nesterov).view(weight.shape))
+                weight.mul_(norm / weight.norm())
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

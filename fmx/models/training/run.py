@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -12,15 +13,15 @@ from fmx.models.builders import are_garments
 from fmx.models.checkpoints import write_checkpoint
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
-from fmx.models.training.batch_norm import fold_batch_norm
 from fmx.models.training.curves import draw_curves
+from fmx.models.training.schedule import can_grow
 from fmx.models.training.trainer import Epoch, Teacher, Trainer
 from fmx.runtime.card import Card, Preprocessing, Source
 from fmx.runtime.datasets import Dataset, open_dataset
 from fmx.runtime.errors import FmxError, first_line
 from fmx.runtime.files import ARTIFACTS, StrPath, cache_folder, check_writable
 from fmx.runtime.labels import Labels, check_label_count, read_labels
-from fmx.runtime.machine import usable_cpus
+from fmx.runtime.machine import keep_freed_memory, usable_cpus
 from fmx.runtime.progress import log, progress_bar
 
 _SAVE_EVERY_SECONDS = 60
@@ -37,6 +38,7 @@ class TrainSettings:
     minutes: float | None = None
     seed: int = 0
     flip: bool = True
+    grow: bool | None = None  # start small and narrow; by default on a CPU, from 112 pixels
     device: str = "auto"
     threads: int | None = None
 
@@ -86,15 +88,17 @@ def fit_network(
     assert recipe is not None
     check_writable(output)
     training, validation = split_validation(dataset, settings.seed)
-    network, source = _new_network(recipe.channels, len(card.labels), settings)
+    build, source = _architecture(recipe.channels, len(card.labels), settings)
     card, device = replace(card, source=source), _torch_device(settings.device)
     torch.set_num_threads(settings.threads or usable_cpus())
+    keep_freed_memory()
+    grow = device.type == "cpu" and can_grow(min(recipe.size)) if settings.grow is None else settings.grow
     trainer = Trainer(
-        network, recipe, training,
-        epochs=settings.epochs, seed=settings.seed, flip=settings.flip, device=device, teacher=teacher,
+        build, recipe, training,
+        epochs=settings.epochs, seed=settings.seed, flip=settings.flip, grow=grow, device=device, teacher=teacher,
     )  # fmt: skip
     resume_path, curves = output.with_name(f"{output.name}.resume"), output.with_suffix(".curves.png")
-    identity = _run_identity(dataset, card, settings)
+    identity = _run_identity(dataset, card, settings, grow)
     if resume_path.exists():
         _resume(trainer, resume_path, identity)
     log.info(f"training {settings.arch} on {device}: {len(training)} images, and {len(validation)} for validation")
@@ -105,8 +109,7 @@ def fit_network(
             advance(trainer.position.progress - shown)
             shown = trainer.position.progress
             if epoch or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                weights = fold_batch_norm(network).state_dict()
-                write_checkpoint(resume_path, weights, card, trainer=trainer.state(), identity=identity)
+                write_checkpoint(resume_path, trainer.weights(), card, trainer=trainer.state(), identity=identity)
                 saved_at = time.monotonic()
             if epoch:
                 log.info(f"epoch {epoch.epoch:.3g}: loss {epoch.loss:.3f}, validation {epoch.validation_top1:.2%}")
@@ -114,29 +117,28 @@ def fit_network(
     last = trainer.history[-1]
     measured = asdict(last) | {"seed": settings.seed, "validation_images": len(validation)}
     card = replace(card, steps=(*card.steps, "train"), measured=card.measured | {"train": measured})
-    write_checkpoint(output, fold_batch_norm(network).state_dict(), card)
+    write_checkpoint(output, trainer.weights(), card)
     draw_curves(trainer.history, curves)
     resume_path.unlink()
     return TrainResult(output, curves, card, trainer.history)
 
 
-def _new_network(channels: int, classes: int, settings: TrainSettings) -> tuple[torch.nn.Module, Source]:
-    torch.manual_seed(settings.seed)
+def _architecture(channels: int, classes: int, settings: TrainSettings) -> tuple[Callable[[float], torch.nn.Module], Source]:
+    """Return what builds the network at a share of its width, and how the card names it."""
     if settings.arch == "googlenet":
         padding = 3 if channels == 1 else 1
         source = Source(architecture="googlenet", options={"width": settings.width, "padding": padding})
-        return GoogLeNet(channels, classes, settings.width, padding), source
+        return lambda share: GoogLeNet(channels, classes, share * settings.width, padding), source
     if settings.arch == "resnet":
-        return ResNet(channels, classes, settings.width), Source(
-            architecture="resnet", options={"width": settings.width}
-        )
+        source = Source(architecture="resnet", options={"width": settings.width})
+        return lambda share: ResNet(channels, classes, share * settings.width), source
     raise FmxError(f"fmx trains googlenet and resnet, not {settings.arch!r}")
 
 
-def _run_identity(dataset: Dataset, card: Card, settings: TrainSettings) -> str:
+def _run_identity(dataset: Dataset, card: Card, settings: TrainSettings, grow: bool) -> str:
     """Hash what must stay the same for a run to be resumed. The device and the time budget may change."""
     targets = b"" if dataset.targets is None else dataset.targets.tobytes()
-    facts = (card.to_json(), len(dataset), settings.epochs, settings.seed, settings.flip)
+    facts = (card.to_json(), len(dataset), settings.epochs, settings.seed, settings.flip, grow)
     return hashlib.sha256(repr(facts).encode() + targets).hexdigest()
 
 

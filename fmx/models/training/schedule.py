@@ -1,36 +1,56 @@
-"""How the picture size and the learning rate follow the progress of a run, from 0 to 1."""
+"""How the pictures, the network and the learning rate follow the progress of a run, from 0 to 1."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
 
 _SMALLEST_SIDE = 56
 _WARM_UP = 0.02
 
 
 @dataclass(frozen=True)
+class Stage:
+    share: float = 1.0  # of the progress
+    size: float = 1.0  # of the final side
+    width: float = 1.0  # of the final width
+    rate: float = 1.0  # of the highest learning rate, at the stage's start
+    erase: bool = True  # whether patches of the pictures are blanked
+
+    @property
+    def cost(self) -> float:
+        """The time for one picture, against the final network's. Narrow layers use a CPU less well."""
+        return self.size**2 * self.width**1.5
+
+
+_GROWING = (
+    Stage(0.14, size=1 / 2, width=0.25, rate=0.5),
+    Stage(0.14, size=5 / 7, width=0.25, rate=0.4),
+    Stage(0.27, width=0.25, rate=0.28),
+    Stage(0.35, width=0.5, rate=0.14, erase=False),
+    Stage(0.10, rate=0.025, erase=False),
+)
+
+
+def can_grow(side: int) -> bool:
+    return side * _GROWING[0].size >= _SMALLEST_SIDE
+
+
 class Schedule:
-    """Progress counts arithmetic, so that the costly full-size stage gets a real share of the learning rate."""
+    """Progress counts time, not pictures, so that a run with a time limit passes through every stage."""
 
-    stages: tuple[tuple[int, float], ...]  # what the size is divided by, and that stage's share of the progress
-    images: int  # in the whole run
+    def __init__(self, images: int, grow: bool) -> None:
+        self.stages = _GROWING if grow else (Stage(),)
+        self._starts = list(accumulate((stage.share for stage in self.stages[:-1]), initial=0.0))
+        self._total_cost = images / sum(stage.share / stage.cost for stage in self.stages)
 
-    @classmethod
-    def plan(cls, side: int, images: int, start_small: bool) -> "Schedule":
-        if start_small and side >= 4 * _SMALLEST_SIDE:
-            return cls(((4, 0.35), (2, 0.2), (1, 0.45)), images)
-        if start_small and side >= 2 * _SMALLEST_SIDE:
-            return cls(((2, 0.45), (1, 0.55)), images)
-        return cls(((1, 1.0),), images)
+    def stage_index(self, progress: float) -> int:
+        return sum(progress >= start for start in self._starts[1:])
 
-    def divisor(self, progress: float) -> int:
-        for divisor, share in self.stages:
-            progress -= share
-            if progress < 0:
-                return divisor
-        return 1
+    def progress_per_image(self, stage: Stage) -> float:
+        return stage.cost / self._total_cost
 
-    def progress_per_image(self, divisor: int) -> float:
-        return sum(share * each**2 for each, share in self.stages) / (self.images * divisor**2)
-
-
-def learning_rate_factor(progress: float) -> float:
-    return min(0.1 + progress / _WARM_UP, max(0.0, 1 - progress) / (1 - _WARM_UP))
+    def learning_rate_factor(self, progress: float) -> float:
+        rates = [stage.rate for stage in self.stages]
+        decayed = np.interp(progress, [_WARM_UP, *self._starts[1:], 1], [*rates, 0])
+        return float(min(rates[0] * (0.1 + progress / _WARM_UP), decayed))

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fmx.models.training.augment import augment
-from fmx.models.training.batch_norm import add_batch_norm
+from fmx.models.training.batch_norm import add_batch_norm, fold_batch_norm
+from fmx.models.training.growth import embed
 from fmx.models.training.muon import ConvMuon
-from fmx.models.training.schedule import Schedule, learning_rate_factor
+from fmx.models.training.schedule import Schedule, Stage
 from fmx.runtime.card import Preprocessing
 from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError
@@ -41,6 +42,7 @@ class Epoch:
 @dataclass
 class Position:
     step: int = 0
+    stage: int = 0
     progress: float = 0.0
     seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
@@ -49,32 +51,28 @@ class Position:
 class Trainer:
     def __init__(
         self,
-        network: nn.Module,
+        build: Callable[[float], nn.Module],
         recipe: Preprocessing,
         data: Dataset,
         *,
         epochs: float,
         seed: int,
         flip: bool,
+        grow: bool,
         device: torch.device,
         teacher: Teacher | None,
     ) -> None:
-        add_batch_norm(network)
-        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        """`build` makes an untrained network, with the given share of the final width."""
         self.position = Position()
         self.history: list[Epoch] = []
         self._recipe, self._data, self._seed, self._flip = recipe, data, seed, flip
-        self._device, self._teacher = device, teacher
+        self._build, self._device, self._teacher = build, device, teacher
         # Small data sets get enough steps, and large pictures fit in memory.
         self._batch = min(len(data), int(np.clip(len(data) // 64, 16, 192 if max(recipe.size) <= 64 else 64)))
         self._steps_per_epoch = len(data) // self._batch
         images = max(1, round(epochs * self._steps_per_epoch)) * self._batch
-        self._schedule = Schedule.plan(min(recipe.size), images, start_small=device.type == "cpu")
-        weights = list(network.parameters())
-        self._optimizers = (
-            ConvMuon([w for w in weights if w.ndim == 4], _CONVOLUTION_RATE, momentum=0.9),
-            torch.optim.AdamW([w for w in weights if w.ndim != 4], _OTHER_RATE, weight_decay=0.02),
-        )
+        self._schedule = Schedule(images, grow)
+        self._adopt(self._untrained(self._stage.width))
         native_bfloat16 = torch.cuda.is_bf16_supported if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported
         self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=native_bfloat16())
 
@@ -83,63 +81,93 @@ class Trainer:
         at = self.position
         while at.progress < 1:
             started = time.monotonic()
-            divisor = self._schedule.divisor(at.progress)
-            self._step(self._sized(divisor))
+            self._step()
             at.step += 1
-            at.progress += self._batch * self._schedule.progress_per_image(divisor) + 1e-12
+            at.progress += self._batch * self._schedule.progress_per_image(self._stage) + 1e-12
             if minutes is not None:
                 at.progress = max(at.progress, (at.seconds + time.monotonic() - started) / (60 * minutes))
-            if at.progress >= 1 and divisor != 1:  # BatchNorm's statistics must come from the full size
-                self._step(self._recipe)
-                divisor = 1
+            if at.progress >= 1 and self._stage != self._schedule.stages[-1]:
+                self._step()  # however short the run, it ends on the final network and size
             ended = at.progress >= 1 or at.step % self._steps_per_epoch == 0
-            top1 = self._validate(validation, self._sized(divisor)) if ended else 0.0
+            top1 = self._validate(validation) if ended else 0.0
             at.seconds += time.monotonic() - started
             if ended:
-                epoch, size = at.step / self._steps_per_epoch, self._sized(divisor).size[0]
+                epoch, size = at.step / self._steps_per_epoch, self._stage_recipe().size[0]
                 self.history.append(Epoch(epoch, at.seconds / 60, size, float(np.mean(at.losses)), top1))
                 at.losses.clear()
             yield self.history[-1] if ended else None
 
+    def weights(self) -> dict[str, Tensor]:
+        """Return the weights so far, in the layout and at the width of the finished network."""
+        return fold_batch_norm(self._network if self._stage.width == 1 else self._widened(1)).state_dict()
+
     def state(self) -> dict[str, Any]:
         return {
-            "network": self.network.state_dict(),
+            "network": self._network.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "position": asdict(self.position),
             "history": [asdict(epoch) for epoch in self.history],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.network.load_state_dict(state["network"])
+        self.position = Position(**state["position"])
+        self._adopt(self._untrained(self._stage.width))
+        self._network.load_state_dict(state["network"])
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
-        self.position = Position(**state["position"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
 
-    def _sized(self, divisor: int) -> Preprocessing:
-        height, width = self._recipe.size
-        return replace(self._recipe, size=(height // divisor, width // divisor))
+    @property
+    def _stage(self) -> Stage:
+        return self._schedule.stages[self.position.stage]
 
-    def _step(self, recipe: Preprocessing) -> None:
+    def _stage_recipe(self) -> Preprocessing:
+        height, width = (round(side * self._stage.size) for side in self._recipe.size)
+        return replace(self._recipe, size=(height, width))
+
+    def _untrained(self, width: float) -> nn.Module:
+        torch.manual_seed(self._seed)
+        network = self._build(width)
+        add_batch_norm(network)
+        return network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _widened(self, width: float) -> nn.Module:
+        wide = self._untrained(width)
+        embed(self._network, wide)
+        return wide
+
+    def _adopt(self, network: nn.Module) -> None:
+        self._network, weights = network, list(network.parameters())
+        self._optimizers = (
+            ConvMuon([w for w in weights if w.ndim == 4], _CONVOLUTION_RATE, momentum=0.9),
+            torch.optim.AdamW([w for w in weights if w.ndim != 4], _OTHER_RATE, weight_decay=0.02),
+        )
+
+    def _step(self) -> None:
+        at, width = self.position, self._stage.width
+        at.stage = self._schedule.stage_index(at.progress)
+        if self._stage.width != width:
+            self._adopt(self._widened(self._stage.width))
         # Randomness follows from the seed and the step alone, so a resumed run equals an unbroken one.
-        epoch, index = divmod(self.position.step, self._steps_per_epoch)
+        epoch, index = divmod(at.step, self._steps_per_epoch)
         order = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._data))
         batch = self._data.select(order[index * self._batch : (index + 1) * self._batch])
-        images = augment(batch.tensor(recipe), np.random.default_rng([self._seed, 1, self.position.step]), self._flip)
-        self.network.train()
+        rng = np.random.default_rng([self._seed, 1, at.step])
+        images = augment(batch.tensor(self._stage_recipe()), rng, self._flip, self._stage.erase)
+        self._network.train()
         loss = self._loss(self._forward(images), batch)
         if not torch.isfinite(loss):
-            raise FmxError(f"training diverged at step {self.position.step}; try another --seed")
-        self.network.zero_grad()
+            raise FmxError(f"training diverged at step {at.step}; try another --seed")
+        self._network.zero_grad()
         loss.backward()
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * learning_rate_factor(self.position.progress)
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * self._schedule.learning_rate_factor(at.progress)
             optimizer.step()
-        self.position.losses.append(loss.item())
+        at.losses.append(loss.item())
 
     def _forward(self, images: np.ndarray) -> Tensor:
         with self._autocast:
-            return self.network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
+            return self._network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
 
     def _loss(self, logits: Tensor, batch: Dataset) -> Tensor:
         terms = []
@@ -152,10 +180,10 @@ class Trainer:
         return torch.stack(terms).mean()
 
     @torch.no_grad()
-    def _validate(self, validation: Dataset, recipe: Preprocessing) -> float:
+    def _validate(self, validation: Dataset) -> float:
         """Return top-1 against the labels or, without any, against the teacher."""
-        self.network.eval()
-        right = 0
+        self._network.eval()
+        right, recipe = 0, self._stage_recipe()
         for batch in validation.batches(self._batch):
             expected = (
                 batch.targets if batch.targets is not None or not self._teacher else self._teacher(batch).argmax(1)

@@ -8,7 +8,20 @@ import click
 from fmx.runtime.files import write_atomically
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-SUITES = ("export", "googlenet", "zoo", "startup", "folders", "scaling", "serving", "soak", "gpu")
+SUITES = (
+    "export",
+    "googlenet",
+    "bundled",
+    "zoo",
+    "startup",
+    "folders",
+    "scaling",
+    "serving",
+    "requests",
+    "soak",
+    "gpu",
+)
+NEEDS = {"googlenet": "checkpoint", "zoo": "photos", "requests": "photos"}
 
 
 @click.command()
@@ -22,7 +35,10 @@ SUITES = ("export", "googlenet", "zoo", "startup", "folders", "scaling", "servin
 def main(suites, **settings):
     """Run SUITES (by default all that need no GPU) on a quiet machine."""
     settings["work"].mkdir(parents=True, exist_ok=True)
-    for suite in suites or [name for name in SUITES[:-1] if name != "zoo" or settings["photos"]]:
+    missing = {suite: option for suite, option in NEEDS.items() if not settings[option]}
+    for suite in suites or [name for name in SUITES[:-1] if name not in missing]:
+        if suite in missing:
+            raise click.UsageError(f"{suite} needs --{missing[suite]}")
         rows = import_module(f"benchmarks.{suite}").run(SimpleNamespace(**settings))
         lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
         table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

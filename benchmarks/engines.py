@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.subjects import for_peers
-from fmx.runtime.datasets import open_dataset
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.machine import usable_cpus
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.plans import Plan

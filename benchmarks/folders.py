@@ -11,7 +11,7 @@ from torchvision import datasets, transforms
 import fmx
 from benchmarks import subjects
 from benchmarks.engines import OnnxRuntime, best_milliseconds
-from fmx.runtime.datasets import open_dataset
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.machine import usable_cpus
 from fmx.runtime.model_file import EDGE_MODEL
 from fmx.runtime.profiler.timing import take_turns

@@ -1,4 +1,4 @@
-"""The headline: the GoogLeNet through fmx, beside OpenVINO + NNCF INT8 and ONNX Runtime's own quantizer."""
+"""The headline: a GoogLeNet through fmx, beside OpenVINO + NNCF INT8 and ONNX Runtime's own quantizer."""
 
 from types import SimpleNamespace
 
@@ -6,10 +6,10 @@ from onnxruntime.quantization import quantize_static
 
 from benchmarks import subjects
 from benchmarks.engines import OnnxRuntime, OpenVino, answers, best_milliseconds, calibration_pictures
-from fmx.runtime.datasets import open_dataset
-from fmx.runtime.model_file import EDGE_MODEL, ModelFile
+from fmx.runtime.layouts import open_dataset
+from fmx.runtime.model_file import ModelFile
 
-PEER, DEFAULTS, EDGE = "OpenVINO + NNCF INT8", "ONNX Runtime `quantize_static`, defaults", "Bundled edge model"
+PEER, DEFAULTS = "OpenVINO + NNCF INT8", "ONNX Runtime `quantize_static`, defaults"
 
 
 def default_quantization(model, calibration):
@@ -21,16 +21,23 @@ def default_quantization(model, calibration):
 
 def run(settings):
     model = subjects.googlenet(settings)
-    calibration = calibration_pictures(settings.data, model)
+    defaults = default_quantization(model, calibration_pictures(settings.data, model))
+    return against_openvino(model, settings, {DEFAULTS: OnnxRuntime(defaults)})
+
+
+def against_openvino(model, settings, others):
     engines = {
         "`fmx export`, FP32": OnnxRuntime(model),
-        DEFAULTS: OnnxRuntime(default_quantization(model, calibration)),
-        PEER: OpenVino(model, calibration),
+        PEER: OpenVino(model, calibration_pictures(settings.data, model)),
         "`fmx optimize --no-prune`": OnnxRuntime(subjects.quantized(model, settings.data)),
         "`fmx optimize`": OnnxRuntime(subjects.optimized(model, settings.data)),
-        EDGE: OnnxRuntime(EDGE_MODEL),
+        **others,
     }
-    recipes = {name: ModelFile(EDGE_MODEL if name == EDGE else model).card.preprocessing for name in engines}
+    original = ModelFile(model)
+    recipes = {
+        name: (original if name in (PEER, DEFAULTS) else engine.file).card.preprocessing
+        for name, engine in engines.items()
+    }
     shapes = {name: recipe.shape for name, recipe in recipes.items()}
     single, batched = (best_milliseconds(engines, shapes, size, seconds) for size, seconds in ((1, 3), (16, 1)))
     test = open_dataset(settings.data, "test")

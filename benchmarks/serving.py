@@ -11,7 +11,7 @@ import numpy as np
 
 import fmx
 from benchmarks import load, subjects
-from fmx.runtime.datasets import open_dataset
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.model_file import EDGE_MODEL
 from fmx.runtime.profiler.timing import take_turns
 from fmx.runtime.reports.pictures import png

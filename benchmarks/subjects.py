@@ -5,6 +5,8 @@ import sys
 
 from fmx.export import graphs
 from fmx.export.simplification import PLAIN_BRANCHES, run_passes
+from fmx.models.checkpoints import BUNDLED_CHECKPOINT
+from fmx.runtime.files import sha256
 
 FMX = [sys.executable, "-m", "fmx"]
 
@@ -16,7 +18,9 @@ def built(path, *arguments):
 
 
 def googlenet(settings):
-    return built(settings.work / "googlenet.onnx", "export", *filter(None, [settings.checkpoint]))
+    """The export of --checkpoint, or else of the bundled GoogLeNet."""
+    checkpoint = settings.checkpoint or BUNDLED_CHECKPOINT
+    return built(settings.work / f"googlenet-{sha256(checkpoint)[:8]}.onnx", "export", checkpoint)
 
 
 def pretrained(settings, name):

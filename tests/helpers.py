@@ -16,7 +16,7 @@ from fmx.export import graphs
 from fmx.export.packing import pack
 from fmx.export.probe import Probe
 from fmx.runtime.card import Card, Preprocessing
-from fmx.runtime.datasets import SAMPLE, open_dataset
+from fmx.runtime.layouts import SAMPLE, open_dataset
 
 ROOT = Path(__file__).parent.parent
 FMX = [sys.executable, "-m", "fmx"]

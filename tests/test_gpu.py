@@ -7,7 +7,7 @@ import pytest
 
 import fmx
 from fmx.export.parity import compare
-from fmx.runtime.datasets import SAMPLE
+from fmx.runtime.layouts import SAMPLE
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.session import Session
 from tests.helpers import COLOURS, save_colour_model, swatch

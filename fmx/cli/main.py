@@ -14,6 +14,10 @@ from fmx.runtime.extras import explain_missing_extra
 from fmx.runtime.progress import log
 
 
+class _Terminated(BaseException):
+    """SIGTERM as an exception, since unwinding removes half-written files."""
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="fmx")
 def cli() -> None:
@@ -44,6 +48,9 @@ def run(arguments: list[str]) -> int:
     except (click.Abort, KeyboardInterrupt):
         note("interrupted")
         return 130
+    except _Terminated:
+        note("terminated")
+        return 143
     except FmxError as error:
         note(f"error: {error}")
     except MemoryError:
@@ -55,7 +62,10 @@ def run(arguments: list[str]) -> int:
     return 1
 
 
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
 def main() -> None:
-    # Unwinding removes half-written files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _terminate)
     sys.exit(run(sys.argv[1:]))

@@ -14,9 +14,10 @@ from fmx.export.search.trials import MIN_IMAGES
 from fmx.models.training.run import TrainSettings, fit_network, split_validation
 from fmx.runtime.card import Card
 from fmx.runtime.classifier import Classifier
-from fmx.runtime.datasets import Dataset, open_dataset
+from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError
 from fmx.runtime.files import ARTIFACTS, StrPath, check_writable
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.profiler.timing import take_turns
 from fmx.runtime.progress import progress_bar
 

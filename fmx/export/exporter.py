@@ -18,11 +18,12 @@ from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.builders import own_module
 from fmx.runtime.card import Card, Source, Target
 from fmx.runtime.completion import ONE_SCORE, Recipe, revised
-from fmx.runtime.datasets import Dataset, open_dataset
+from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError, first_line
 from fmx.runtime.evaluation import wilson_interval
 from fmx.runtime.files import StrPath, check_writable, write_atomically
 from fmx.runtime.labels import Labels, check_label_count, numbered, read_labels
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
 from fmx.runtime.progress import log
 from fmx.runtime.session import Session, open_device

@@ -9,8 +9,9 @@ from torch import nn
 
 from fmx.export.divergence import first_divergence
 from fmx.runtime.card import Card
-from fmx.runtime.datasets import SAMPLE, Dataset, open_dataset
+from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError
+from fmx.runtime.layouts import SAMPLE, open_dataset
 from fmx.runtime.session import Session
 
 # None of these is the traced batch size.

@@ -28,3 +28,9 @@ class Probe:
         arrays = {self.inputs[0]: feed} if isinstance(feed, np.ndarray) else feed
         results = self._session.run(self._outputs, {name: arrays[name] for name in self.inputs})
         return dict(zip(self._outputs, results, strict=True))
+
+
+def sample_positions(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """From an array of pictures, channels and positions, return `count` rows of channels for each picture."""
+    positions = rng.permutation(values.shape[2])[:count]
+    return values[:, :, positions].transpose(0, 2, 1).reshape(-1, values.shape[1])

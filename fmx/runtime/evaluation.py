@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fmx.runtime.classifier import Classifier
-from fmx.runtime.datasets import open_dataset
 from fmx.runtime.errors import FmxError
 from fmx.runtime.files import StrPath
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.progress import progress_bar
 
 _MISTAKES_KEPT = 24

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from fmx.runtime.datasets import SAMPLE
 from tests.helpers import FMX, Result, colour_folders, swatch
 
 
@@ -31,10 +30,17 @@ def long_run(colours, earlier):
         yield process
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_a_signal_midway(long_run, number, status):
+@pytest.mark.parametrize(
+    ("number", "status", "last_word"),
+    [
+        (signal.SIGINT, 130, "interrupted"),
+        (signal.SIGTERM, 143, "terminated"),
+        (signal.SIGKILL, -9, "CPUExecutionProvider"),
+    ],
+)
+def test_a_signal_midway(long_run, number, status, last_word):
     long_run.send_signal(number)
-    assert "Traceback" not in long_run.communicate()[1] and long_run.returncode == status
+    assert long_run.communicate()[1].split()[-1] == last_word and long_run.returncode == status
     assert [each.name for each in Path("out").iterdir() if number != signal.SIGKILL or each.name[0] != "."] == ["file"]
 
 
@@ -52,49 +58,39 @@ def test_a_real_write_failure(colours, earlier):
 
 
 WRITERS = {
-    "export": lambda model, path: (
-        "export",
-        "--arch",
-        "torch.nn:Flatten",
-        "--size",
-        2,
-        "--mean",
-        0,
-        "--std",
-        1,
-        "-o",
-        path,
-    ),
-    "optimize": lambda model, path: ("optimize", "-m", model, "--data", colour_folders("data", count=12), "-o", path),
-    "train": lambda model, path: (
-        "train",
-        "--data",
-        SAMPLE,
-        "--arch",
-        "resnet",
-        "--size",
-        8,
-        "--epochs",
-        0.1,
-        "-o",
-        path,
-    ),
-    "eval": lambda model, path: ("eval", "-m", model, "--data", colour_folders("data"), "--html", path),
-    "profile": lambda model, path: ("profile", model, "--batch", 1, "--seconds", 0.01, "--html", path),
+    "export": "--arch torch.nn:Flatten --size 2 --mean 0 --std 1 -o",
+    "optimize": "-m MODEL --data data -o",
+    "train": "--data data --arch resnet --size 8 --epochs 0.1 -o",
+    "distill": "-m MODEL --data data --width 0.1 --size 8 --epochs 0.1 -o",
+    "eval": "-m MODEL --data data --html",
+    "profile": "MODEL --batch 1 --seconds 0.01 --html",
 }
 
 
-@pytest.mark.parametrize("command", WRITERS)
+@pytest.fixture(params=WRITERS)
+def writer(request, cli, colours, earlier):
+    """Runs a command whose output is the earlier file, which must then be alone in its folder."""
+    colour_folders("data", count=12)
+    arguments = [colours if word == "MODEL" else word for word in WRITERS[request.param].split()]
+    yield lambda: cli(request.param, *arguments, earlier)
+    assert [each.name for each in Path("out").iterdir()] == ["file"]
+
+
 @pytest.mark.parametrize(("broken", "number"), [("os.fsync", errno.ENOSPC), ("tempfile.TemporaryFile", errno.EROFS)])
-def test_a_full_disk_or_a_read_only_folder(cli, colours, earlier, monkeypatch, command, broken, number):
+def test_a_full_disk_or_a_read_only_folder(writer, monkeypatch, broken, number):
     def fail(*_, **options):
         if number == errno.ENOSPC or "dir" in options:
             raise OSError(number, "no room" if number == errno.ENOSPC else "read-only")
         return tempfile.NamedTemporaryFile()
 
     monkeypatch.setattr(broken, fail)
-    cli(*WRITERS[command](colours, earlier)).assert_fails("cannot write out/file")
-    assert [each.name for each in Path("out").iterdir()] == ["file"]
+    writer().assert_fails("cannot write out/file")
+
+
+def test_ctrl_c_while_writing(writer, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    result = writer()
+    assert (result.status, result.err.splitlines()[-1]) == (130, "interrupted")
 
 
 def test_the_output_is_never_the_input(cli, earlier):

@@ -11,7 +11,7 @@ from fmx.export.parity import compare
 from fmx.export.search.budget import Loss
 from fmx.export.search.run import _fastest_first
 from fmx.export.search.trials import Candidate, Trials
-from fmx.runtime.datasets import SAMPLE
+from fmx.runtime.layouts import SAMPLE
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.session import Session
 from tests.helpers import COLOURS, colour_folders, colour_graph, noisy_sample, save_idx

@@ -14,8 +14,8 @@ from fmx.models.training.batch_norm import add_batch_norm, fold_batch_norm
 from fmx.models.training.growth import embed
 from fmx.models.training.schedule import Schedule
 from fmx.models.training.trainer import Trainer
-from fmx.runtime.datasets import SAMPLE
 from fmx.runtime.labels import FASHION_MNIST
+from fmx.runtime.layouts import SAMPLE
 from tests.helpers import COLOURS, colour_folders, sample, save_idx, swatch
 
 QUICK = fmx.TrainSettings(arch="resnet", width=0.25, size=12, epochs=2, device="cpu")

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from fmx.runtime.card import Card
-from fmx.runtime.datasets import open_dataset
 from fmx.runtime.errors import FmxError
 from fmx.runtime.idx import IdxFile
 from fmx.runtime.labels import FASHION_MNIST, match_classes, read_labels
+from fmx.runtime.layouts import open_dataset
 from tests.helpers import colour_folders, idx_bytes, noisy_sample, sample, save_idx, swatch
 
 NAMES = st.lists(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1), min_size=1, max_size=5)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.export import graphs
-from fmx.export.probe import Probe
+from fmx.export.probe import Probe, sample_positions
 from fmx.export.pruning.channels import is_dense
 
 # A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
@@ -44,8 +44,7 @@ class Activation:
         magnitudes = np.abs(values) if self.low < 0 else values
         self.channel_peaks = np.maximum(self.channel_peaks, magnitudes.max(axis=(0, 2)))
         if self._scatter is not None and values.shape[1] <= _MAX_COVARIANCE_WIDTH:
-            positions = np.random.default_rng(self._positions).permutation(values.shape[2])[:_SAMPLED_POSITIONS]
-            rows = values[:, :, positions].transpose(0, 2, 1).reshape(-1, values.shape[1])
+            rows = sample_positions(values, _SAMPLED_POSITIONS, np.random.default_rng(self._positions))
             rows = rows - rows.mean(axis=0)
             self._scatter, self._scatter_rows = self._scatter + rows.T @ rows, self._scatter_rows + len(rows)
         self._nonzero += int(np.count_nonzero(magnitudes > 0))
@@ -91,11 +90,13 @@ def fused_output(value: ir.Value) -> ir.Value:
     return follower.outputs[0] if follower and graphs.is_op(follower, "Relu", "Clip") else value
 
 
-def observe(model: ir.Model, batches: Iterable[np.ndarray], threads: int) -> dict[str, Activation]:
+def observe(
+    model: ir.Model, batches: Iterable[np.ndarray], threads: int, covariances: bool = True
+) -> dict[str, Activation]:
     """Return statistics for every float value, by name. The batches must all have one size."""
     values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
     probe = Probe(model, values, threads=threads)
-    mixed = {graphs.operand(node) for node in model.graph if is_dense(node)}
+    mixed = {graphs.operand(node) for node in model.graph if covariances and is_dense(node)}
     activations = {graphs.name_of(value): Activation(value in mixed) for value in (*model.graph.inputs, *values)}
     for batch in batches:
         for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.export import graphs
-from fmx.export.probe import Probe
+from fmx.export.probe import Probe, sample_positions
 from fmx.export.pruning.channels import ChannelMap
 from fmx.export.pruning.stages import Sampler, Stage, plan_stages
 from fmx.export.pruning.surgery import Moments
@@ -53,8 +53,7 @@ def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray],
                 targets[name][number] = rows
         for name in channels.readers:
             by_channel = values[name].reshape(len(batch), channels.width(name), -1)
-            positions = rng.permutation(by_channel.shape[2])[: -(-_MOMENT_ROWS // (len(batches) * len(batch)))]
-            rows = by_channel[:, :, positions].transpose(0, 2, 1).reshape(-1, by_channel.shape[1])
+            rows = sample_positions(by_channel, -(-_MOMENT_ROWS // (len(batches) * len(batch))), rng)
             rows = np.column_stack([rows, np.ones(len(rows))])
             sums[name] = sums[name] + rows.T @ rows
     targets = {name: rows.reshape(-1, rows.shape[2]) for name, rows in targets.items()}

@@ -9,15 +9,17 @@ from msgspec.structs import replace
 from fmx.export import graphs
 from fmx.export.packing import pack
 from fmx.export.search.budget import charge, forecast, hardest_hit_class
-from fmx.export.search.candidates import Proposer
+from fmx.export.search.builder import Builder
 from fmx.export.search.intake import standardised
+from fmx.export.search.proposer import Proposer
 from fmx.export.search.trials import Candidate, Trials, split_images
 from fmx.runtime.card import Card, Precision, Target
 from fmx.runtime.completion import Recipe, complete_card
-from fmx.runtime.datasets import SAMPLE, Dataset, open_dataset
+from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError
 from fmx.runtime.files import StrPath, check_writable, write_atomically
 from fmx.runtime.labels import Labels
+from fmx.runtime.layouts import SAMPLE, open_dataset
 from fmx.runtime.machine import describe_machine, usable_cpus
 from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
 from fmx.runtime.progress import log, progress_bar
@@ -69,7 +71,7 @@ def optimize(
     log.info("pictures: {} to calibrate, {} to choose, {} to confirm".format(*counts))
 
     candidates = [Candidate("original", file, exact=True)]
-    proposer = Proposer(candidates[0], card, target, trials, max_drop)
+    proposer = Proposer(Builder(replace(card, target=target), trials), trials, max_drop)
     with progress_bar("Optimizing", _USUAL_CANDIDATES + 3) as advance:
         trials.score(candidates[0])
         for candidate in proposer.for_cpu(prune) if target == "cpu" else proposer.for_gpu(precision):

@@ -69,7 +69,7 @@ class Trials:
 
     def __init__(self, original: ModelFile, splits: Splits, device: str, is_target: bool, threads: int) -> None:
         self.splits, self.device, self.is_target, self.threads = splits, device, is_target, threads
-        self._original = original
+        self.original = original
         self.logits = cache(lambda file, split: self._run(file, getattr(splits, split)))
 
     def _run(self, file: ModelFile, pictures: Dataset) -> np.ndarray:
@@ -83,8 +83,8 @@ class Trials:
 
     def outputs(self, candidate: Candidate, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Return the original's logits, the candidate's, and the labels."""
-        file = self._original if candidate.exact else candidate.file
-        return self.logits(self._original, split), self.logits(file, split), getattr(self.splits, split).targets
+        file = self.original if candidate.exact else candidate.file
+        return self.logits(self.original, split), self.logits(file, split), getattr(self.splits, split).targets
 
     def score(self, candidate: Candidate) -> Loss:
         candidate.choice = measure_loss(*self.outputs(candidate, "choice"))

@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,13 +13,15 @@ from fmx.models.checkpoints import write_checkpoint
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
 from fmx.models.training.curves import draw_curves
+from fmx.models.training.learner import Build
 from fmx.models.training.schedule import can_grow
 from fmx.models.training.trainer import Epoch, Teacher, Trainer
 from fmx.runtime.card import Card, Preprocessing, Source
-from fmx.runtime.datasets import Dataset, open_dataset
+from fmx.runtime.datasets import Dataset
 from fmx.runtime.errors import FmxError, first_line
 from fmx.runtime.files import ARTIFACTS, StrPath, cache_folder, check_writable
 from fmx.runtime.labels import Labels, check_label_count, read_labels
+from fmx.runtime.layouts import open_dataset
 from fmx.runtime.machine import keep_freed_memory, usable_cpus
 from fmx.runtime.progress import log, progress_bar
 
@@ -109,7 +110,9 @@ def fit_network(
             advance(trainer.position.progress - shown)
             shown = trainer.position.progress
             if epoch or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                write_checkpoint(resume_path, trainer.weights(), card, trainer=trainer.state(), identity=identity)
+                write_checkpoint(
+                    resume_path, trainer.learner.weights(), card, trainer=trainer.state(), identity=identity
+                )
                 saved_at = time.monotonic()
             if epoch:
                 log.info(f"epoch {epoch.epoch:.3g}: loss {epoch.loss:.3f}, validation {epoch.validation_top1:.2%}")
@@ -117,13 +120,13 @@ def fit_network(
     last = trainer.history[-1]
     measured = asdict(last) | {"seed": settings.seed, "validation_images": len(validation)}
     card = replace(card, steps=(*card.steps, "train"), measured=card.measured | {"train": measured})
-    write_checkpoint(output, trainer.weights(), card)
+    write_checkpoint(output, trainer.learner.weights(), card)
     draw_curves(trainer.history, curves)
     resume_path.unlink()
     return TrainResult(output, curves, card, trainer.history)
 
 
-def _architecture(channels: int, classes: int, settings: TrainSettings) -> tuple[Callable[[float], torch.nn.Module], Source]:
+def _architecture(channels: int, classes: int, settings: TrainSettings) -> tuple[Build, Source]:
     """Return what builds the network at a share of its width, and how the card names it."""
     if settings.arch == "googlenet":
         padding = 3 if channels == 1 else 1

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from fmx.runtime.card import Preprocessing
-from fmx.runtime.datasets import SAMPLE_PICTURE
 from fmx.runtime.errors import FmxError, ImageError
 from fmx.runtime.files import StrPath, existing_file
+from fmx.runtime.layouts import SAMPLE_PICTURE
 from fmx.runtime.machine import describe_machine
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.preprocess import decode, fit, to_tensor

@@ -1,33 +1,26 @@
 """Proposing candidates for each target, guided by their loss on the choice pictures."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
 
-import numpy as np
 import onnx_ir as ir
-from msgspec.structs import replace
 
 from fmx.export import graphs
-from fmx.export.packing import pack
-from fmx.export.passes import fast_stem, pool_as_convolution
-from fmx.export.precision.calibration import RANGE_METHODS, Activation, observe
-from fmx.export.precision.equalization import equalized
+from fmx.export.passes import fast_stem
+from fmx.export.precision.calibration import RANGE_METHODS
 from fmx.export.precision.fp16 import overflowing_layer, to_fp16
-from fmx.export.precision.int8 import by_sensitivity, quantize
+from fmx.export.precision.int8 import quantize
 from fmx.export.pruning.channels import map_channels
 from fmx.export.pruning.pruner import Pruner
-from fmx.export.pruning.refit import refit_classifier
-from fmx.export.pruning.stages import BATCH
 from fmx.export.search.budget import forecast, images_to_confirm
+from fmx.export.search.builder import Builder
 from fmx.export.search.trials import CALIBRATION_SHARE, CHOICE_SHARE, Candidate, Trials
 from fmx.export.simplification import MERGE_BRANCHES, PASSES, PLAIN_BRANCHES, run_passes
-from fmx.runtime.card import Card, Precision, Target
+from fmx.runtime.card import Precision
 from fmx.runtime.profiler.layers import profile_layers
 from fmx.runtime.progress import log
 from fmx.runtime.session import Session
 
-_RANGE_BATCHES, _EQUALIZING_BATCHES = 16, 4
 _FLOAT_SHARES = (0.04, 0.12, 0.3)
 _FIRST_SPEEDUP = 2.1
 _AIMS = (1.0, 0.85, 0.6)  # shares of the budget; the lower ones are there to fall back on
@@ -37,34 +30,31 @@ _WORTHWHILE = 1.03
 
 
 class Proposer:
-    def __init__(self, original: Candidate, card: Card, target: Target, trials: Trials, budget: float) -> None:
-        self._original, self._card, self._trials, self._budget = original, replace(card, target=target), trials, budget
-        self._graph = graphs.tidy(graphs.deserialize(original.file.content))
+    def __init__(self, builder: Builder, trials: Trials, budget: float) -> None:
+        self._builder, self._trials, self._budget = builder, trials, budget
+        self._graph = graphs.tidy(graphs.deserialize(trials.original.content))
         run_passes(self._graph, PLAIN_BRANCHES)
 
     def for_gpu(self, precision: Precision | None) -> Iterator[Candidate]:
         """Yield the least precise last. CUDA has no INT8 convolution."""
-        graph = self._graph.clone()
-        steps = [report.name for report in run_passes(graph, PASSES[self._card.target]) if report.applied]
-        if layer := overflowing_layer(graph, self._observe(graph)):
+        graph, target = self._graph.clone(), self._builder.card.target
+        steps = [report.name for report in run_passes(graph, PASSES[target]) if report.applied]
+        if layer := overflowing_layer(graph, self._builder.observe(graph, covariances=False)):
             log.warning(f"not lowering the precision: {layer} has values too large for FP16")
             return
         if precision != "int8":
-            yield self._scored("FP16", to_fp16(graph), "fp16", [*steps, "fp16"])
-        if self._card.target == "tensorrt" and precision != "fp16":
-            graph = self._equalized(graph)
-            activations = self._observe(graph)
+            yield self._builder.build("FP16", to_fp16(graph), "fp16", [*steps, "fp16"])
+        if target == "tensorrt" and precision != "fp16":
+            graph = self._builder.equalized(graph)
+            activations = self._builder.observe(graph)
             for method in RANGE_METHODS:
                 quantized = quantize(graph, activations, method, tensorrt=True)
-                yield self._scored(f"INT8, {method}", quantized, "int8", [*steps, f"int8 ({method}, symmetric)"])
+                yield self._builder.build(f"INT8, {method}", quantized, "int8", [*steps, f"int8 ({method}, symmetric)"])
 
     def for_cpu(self, prune: bool) -> Iterator[Candidate]:
-        plain = Candidate(
-            "FP32, fused activations", self._pack(self._graph, "fp32", ["plain-branches"]).file, exact=True
-        )
-        self._trials.score(plain)
+        plain = self._builder.build("FP32, fused activations", self._graph, "fp32", ["plain-branches"], exact=True)
         yield plain
-        int8 = self._quantizer(self._graph)
+        int8 = self._builder.cpu_quantizer(self._graph)
         by_method: dict[str, Candidate] = {}
         for method in RANGE_METHODS:
             by_method[method] = int8(f"INT8, {method}", method, 0.0)
@@ -87,7 +77,9 @@ class Proposer:
 
         merge = False
         if use_int8 and not share and run_passes(self._graph.clone(), MERGE_BRANCHES)[0].applied:
-            merged = self._quantizer(self._graph, merge=True)(f"INT8, {method}, merged branches", method, 0.0)
+            merged = self._builder.cpu_quantizer(self._graph, merge=True)(
+                f"INT8, {method}, merged branches", method, 0.0
+            )
             yield merged
             self._trials.time([best, merged], 0.6)
             merge = (merged.ms or 0) * _WORTHWHILE < (best.ms or 0)
@@ -96,8 +88,8 @@ class Proposer:
 
         def finish(graph: ir.Model, name: str, steps: list[str]) -> Candidate:
             if not use_int8:
-                return self._scored(f"{name}, FP32", graph, "fp32", steps, base)
-            return self._quantizer(graph, steps, merge, base)(f"{name}, INT8", method, share)
+                return self._builder.build(f"{name}, FP32", graph, "fp32", steps, base)
+            return self._builder.cpu_quantizer(graph, steps, merge, base)(f"{name}, INT8", method, share)
 
         if prune:
             yield from self._pruned(base, finish)
@@ -118,7 +110,7 @@ class Proposer:
             return
         costs = profile_layers(Session(base.file, "cpu", threads=1))
         milliseconds = {cost.name: sum(each.ms for each in costs if each.name == cost.name) for cost in costs}
-        pruner = Pruner(model, channels, self._batches, milliseconds, self._trials.threads)
+        pruner = Pruner(model, channels, self._builder.batches, milliseconds, self._trials.threads)
         greatest = min(_GREATEST_SPEEDUP, pruner.ranking.greatest_speedup)
         charges: dict[float, float] = {}  # by speedup
         for aim in (0.0, *_AIMS):
@@ -132,48 +124,6 @@ class Proposer:
             candidate = finish(graph, f"{share:.1%} of weights", [*steps, f"prune ({share:.1%} of weights kept)"])
             yield candidate
             charges[speedup] = self._forecast(candidate)
-
-    @cached_property
-    def _batches(self) -> list[np.ndarray]:
-        assert self._card.preprocessing is not None
-        return [batch.tensor(self._card.preprocessing) for batch in self._trials.splits.core.batches(BATCH)]
-
-    def _observe(self, graph: ir.Model, batches: int = _RANGE_BATCHES) -> dict[str, Activation]:
-        return observe(graph, self._batches[:batches], self._trials.threads)
-
-    def _equalized(self, graph: ir.Model) -> ir.Model:
-        return equalized(graph, self._observe(graph, _EQUALIZING_BATCHES))
-
-    def _quantizer(
-        self, graph: ir.Model, steps: Collection[str] = (), merge: bool = False, teacher: Candidate | None = None
-    ) -> Callable[[str, str, float], Candidate]:
-        """Calibrate once, and return a function that quantizes with a range method and a share of layers in float."""
-        graph = self._equalized(graph)
-        rewrites = (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite, pool_as_convolution.rewrite)
-        steps = [*steps, *(report.name for report in run_passes(graph, rewrites) if report.applied)]
-        activations = self._observe(graph)
-
-        def build(name: str, method: str, float_share: float) -> Candidate:
-            ranked = by_sensitivity(graph, activations, method)
-            in_float = ranked[: math.ceil(float_share * len(ranked))]
-            step = f"int8 ({method}{''.join(f', {layer} in float' for layer in in_float)})"
-            return self._scored(name, quantize(graph, activations, method, in_float), "int8", [*steps, step], teacher)
-
-        return build
-
-    def _pack(self, graph: ir.Model, precision: Precision, steps: list[str], name: str = "") -> Candidate:
-        card = replace(self._card, precision=precision, steps=(*self._card.steps, *steps))
-        return Candidate(name, pack(graph, card, self._original.file.path), any(s.startswith("prune") for s in steps))
-
-    def _scored(
-        self, name: str, graph: ir.Model, precision: Precision, steps: list[str], teacher: Candidate | None = None
-    ) -> Candidate:
-        if teacher and self._card.preprocessing:
-            batches = (each.tensor(self._card.preprocessing) for each in self._trials.splits.calibration.batches(BATCH))
-            refit_classifier(graph, batches, self._trials.logits(teacher.file, "calibration"), self._trials.threads)
-        candidate = self._pack(graph, precision, steps, name)
-        self._trials.score(candidate)
-        return candidate
 
     def _forecast(self, candidate: Candidate) -> float:
         assert candidate.choice is not None

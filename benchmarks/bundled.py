@@ -1,0 +1,13 @@
+"""The two bundled models, beside OpenVINO + NNCF INT8 on the bundled GoogLeNet."""
+
+from types import SimpleNamespace
+
+from benchmarks import subjects
+from benchmarks.engines import OnnxRuntime
+from benchmarks.googlenet import against_openvino
+from fmx.runtime.model_file import EDGE_MODEL
+
+
+def run(settings):
+    model = subjects.googlenet(SimpleNamespace(work=settings.work, checkpoint=None))
+    return against_openvino(model, settings, {"The edge model": OnnxRuntime(EDGE_MODEL)})

@@ -1,6 +1,6 @@
 """Small questions and edits on onnx-ir graphs, shared by the passes, the pruner and the quantizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
 
@@ -42,6 +42,18 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return tuple(value) if isinstance(value, list | tuple) else value
 
 
+def set_integers(node: ir.Node, **attributes: Iterable[int]) -> None:
+    for name, values in attributes.items():
+        node.attributes[name] = ir.AttrInt64s(name, [int(value) for value in values])
+
+
+def window(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the kernel shape, strides, dilations and pads of a 2-D convolution or pool."""
+    kernel = attribute(node, "kernel_shape") or weights(node)[0].shape[2:]
+    strides, gaps = (np.array(attribute(node, name, (1, 1))) for name in ("strides", "dilations"))
+    return np.array(kernel), strides, gaps, np.array(attribute(node, "pads", (0, 0, 0, 0)))
+
+
 def constant(node: ir.Node, index: int) -> np.ndarray | None:
     """Return an input's array, or None if it is absent or computed."""
     value = node.inputs[index] if index < len(node.inputs) else None
@@ -63,6 +75,12 @@ def on_channels(node: ir.Node) -> bool:
     """Say whether a Concat or Split works on axis 1."""
     axis, rank = attribute(node, "axis", 0), len(sizes(node.outputs[0])) + 1
     return bool(axis == 1 or (rank > 1 and axis == 1 - rank))
+
+
+def is_plain_max_pool(node: ir.Node) -> bool:
+    """Say whether this is a 2-D MaxPool that states its padding and gives no indices."""
+    is_plain = len(node.outputs) == 1 and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
+    return is_op(node, "MaxPool") and is_plain and len(attribute(node, "kernel_shape")) == 2
 
 
 def has_weights(node: ir.Node) -> bool:

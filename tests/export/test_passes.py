@@ -3,6 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from fmx.export import graphs
 from fmx.export.passes import (
     activation_after_concat,
     activation_after_pool,
@@ -11,6 +12,7 @@ from fmx.export.passes import (
     global_pooling,
     merge_siblings,
     pool_as_convolution,
+    stride_before_pool,
 )
 from fmx.export.passes.runner import run_pass
 from fmx.export.simplification import MERGE_BRANCHES, PASSES, PLAIN_BRANCHES
@@ -143,3 +145,32 @@ def test_the_stem_gets_channels_in_fours(channels, kernel, stride, pad):
     model = graph(f"(float[N,{channels},16,20] x) => (float[N,C,H,W] y)", body, w=(8, channels, kernel, kernel))
     apply(model, fast_stem.rewrite, shape=(channels, 16, 20))
     assert model.graph[-1].inputs[1].shape[1] == 4 * channels
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_pools_stride_moves_into_any_layers_before_it(seed):
+    rng = np.random.default_rng(seed)
+    height, width = rng.integers(12, 16, 2)
+    stem, before, after, ceil, inner_ceil = rng.integers(0, 2, 5)
+    (rows, row_gap), (columns, column_gap) = rng.permutation([(2, 2), rng.choice([(2, 2), (3, 1)])])
+    stride = rng.integers(1, 3)
+    inception = """
+        one = Conv(r, w1) three = Conv<pads=[1,1,1,1]>(r, w3) wide = Conv<pads=[0,2,2,2], dilations=[1,2]>(r, w3)
+        most = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], ceil_mode={inner_ceil}>(r) pooled = Conv(most, w1)
+        positive = Relu(three) other = Neg(wide) wide2 = Conv<pads=[0,2,2,2], dilations=[1,2]>(r, w3)
+        z = Concat<axis=1>(one, positive, other, pooled, wide2)"""
+    middle = inception.format(inner_ceil=inner_ceil) if seed % 2 else "z = Clip(r)"
+    side = rng.choice([1, 3])
+    body = f"""a = Conv<pads=[{stem},{stem},{stem},{stem}], strides=[{stride},{stride}]>(x, w) r = Relu(a) {middle}
+        y = MaxPool<kernel_shape=[{rows},{columns}], dilations=[{row_gap},{column_gap}], strides=[2,2],
+            pads=[{before},{before},{after},{after}], ceil_mode={ceil}>(z)"""
+    constants = {"w": (4, 4, side, side), "w1": (2, 4, 1, 1), "w3": (2, 4, 3, 3)}
+    model = graph(f"(float[N,4,{height},{width}] x) => (float[N,C,H,W] y)", body, seed, **constants)
+
+    def positions():
+        last = next(node for node in model.graph if node.outputs[0].name == ("pooled" if seed % 2 else "a"))
+        return np.prod(graphs.sizes(last.outputs[0])[1:])
+
+    positions_before = positions()
+    assert apply(model, stride_before_pool.rewrite, shape=(4, height, width)).applied == 1
+    assert 0 < positions() <= 0.6 * positions_before

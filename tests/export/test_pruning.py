@@ -68,3 +68,19 @@ def test_the_classifier_is_refitted_to_the_teachers_logits():
     graphs.set_weights(student.graph[-1], weight / 2, bias + 1)
     refit_classifier(student, BATCHES, np.concatenate([run(teacher, batch)[0] for batch in BATCHES]), 1)
     np.testing.assert_allclose(run(student, UNSEEN)[0], run(teacher, UNSEEN)[0], atol=0.01)
+
+
+@pytest.mark.parametrize("smooth_axes", [(), (0,), (1,), (0, 1)])
+def test_a_pool_is_thinned_only_along_smooth_axes(smooth_axes):
+    body = f"""a = Conv(x, w) r = Relu(a) most = MaxPool<kernel_shape=[3,3], strides=[2,2]>(r)
+        b = Conv(most, v) z = Relu(b) {HEAD}"""
+    rng = np.random.default_rng(0)
+    constants = {"w": doubled(48, 32, 1, 1), "v": (32, 48, 1, 1), "shape": np.array([-1, 32]), "wy": (5, 32)}
+    model = graph("(float[N,32,17,17] x) => (float[N,5] y)", body, **constants)
+    rows, columns = (np.linspace([1, 0], [0, 1], 17) if axis in smooth_axes else np.eye(17) for axis in (0, 1))
+    *batches, unseen = (rows @ rng.normal(size=(9, 8, 32, len(rows.T), len(columns.T))) @ columns.T).astype(np.float32)
+    milliseconds = {model.graph[0].name: 1.0}
+    pruned = Pruner(model, map_channels(model), batches, milliseconds, 1).prune(1.45 * 2 ** len(smooth_axes))
+    assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == tuple(9 if axis in smooth_axes else 17 for axis in (0, 1))
+    expected = run(model, unseen)[0]
+    assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()

@@ -20,24 +20,22 @@ def rewrite(node: ir.Node) -> bool:
     if weight.shape[1] not in (1, 3):
         return False
     size, out_size = np.array(graphs.sizes(source)[1:]), np.array(graphs.sizes(node.outputs[0])[1:])
-    strides = np.array(graphs.attribute(node, "strides", (1, 1)))
+    _, strides, gaps, pads = graphs.window(node)
     if len(size) != 2 or not size.all() or (size % 2).any() or (strides % 2).any():
         raise Decline("the stride or the input size is odd")
-    if max(graphs.attribute(node, "dilations", (1,))) > 1:
+    if gaps.max() > 1:
         raise Decline("the convolution is dilated")
 
-    pads = np.array(graphs.attribute(node, "pads", (0, 0, 0, 0))[:2])
-    lead = pads % 2  # zero taps that align the kernel with the blocks
+    lead = pads[:2] % 2  # zero taps that align the kernel with the blocks
     blocks = (lead + weight.shape[2:] + 1) // 2
     trail = 2 * blocks - lead - weight.shape[2:]
     aligned = np.pad(weight, ((0, 0), (0, 0), *zip(lead, trail, strict=True)))
     split = aligned.reshape(*weight.shape[:2], blocks[0], 2, blocks[1], 2)
     regrouped = split.transpose(0, 3, 5, 1, 2, 4).reshape(len(weight), -1, *blocks)
-    begin = (pads + lead) // 2
+    begin = (pads[:2] + lead) // 2
     end = np.maximum(0, (out_size - 1) * (strides // 2) + blocks - size // 2 - begin)
 
     node.replace_input_with(0, graphs.insert(node, "SpaceToDepth", [source], f"{node.name}/SpaceToDepth", blocksize=2))
     graphs.set_weights(node, regrouped, bias)
-    for name, values in {"kernel_shape": blocks, "strides": strides // 2, "pads": np.concatenate([begin, end])}.items():
-        node.attributes[name] = ir.AttrInt64s(name, values.tolist())
+    graphs.set_integers(node, kernel_shape=blocks, strides=strides // 2, pads=[*begin, *end])
     return True

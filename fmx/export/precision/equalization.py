@@ -16,7 +16,7 @@ from fmx.export.pruning.channels import ChannelMap, is_dense, is_flatten, map_ch
 
 _STRENGTH = 0.6  # going all the way would move the whole imbalance into the readers' weights
 _MAX_HEADROOM = 30  # a channel that was silent in calibration may not always be
-_COMMUTING = ("Relu", "LeakyRelu", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
+_COMMUTING = ("Relu", "LeakyRelu", "Concat", "Slice", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 
 
 def equalized(model: ir.Model, activations: Mapping[str, Activation]) -> ir.Model:

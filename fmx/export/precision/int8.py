@@ -17,7 +17,7 @@ Activations = Mapping[str, Activation]
 
 # Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights overflow. Depthwise kernels do not.
 _PORTABLE_LEVELS, _FULL_LEVELS = 64, 127
-_MOVERS = ("Concat", "Split", "MaxPool")  # with one scale throughout, these only move bytes
+_MOVERS = ("Concat", "Split", "Slice", "MaxPool")  # with one scale throughout, these only move bytes
 _FOLLOWERS = (*_MOVERS, "Relu", "Clip", "Add", "AveragePool", "GlobalAveragePool")
 
 

@@ -62,6 +62,12 @@ def is_flatten(node: ir.Node) -> bool:
     return size > 0 and graphs.sizes(node.outputs[0]) == (size,)
 
 
+def _keeps_channels(node: ir.Node) -> bool:
+    axes = graphs.constant(node, 3) if graphs.is_op(node, "Slice") else None
+    is_spatial_slice = axes is not None and bool((axes >= 2).all())
+    return graphs.is_op(node, *_PER_CHANNEL) or has_channel_parameters(node) or is_flatten(node) or is_spatial_slice
+
+
 def map_channels(model: ir.Model) -> ChannelMap:
     """Follow the channels through the graph. Those that reach an operator not known here are left alone."""
     widths: list[int] = []
@@ -92,7 +98,7 @@ def map_channels(model: ir.Model) -> ChannelMap:
 
         if is_dense(node) and inputs[0] in layouts:
             start(output, prunable=True)
-        elif plain and (graphs.is_op(node, *_PER_CHANNEL) or has_channel_parameters(node) or is_flatten(node)):
+        elif plain and _keeps_channels(node):
             layouts[output] = known[0]
         elif plain and graphs.is_op(node, "Concat") and graphs.on_channels(node) and len(known) == len(inputs):
             layouts[output] = sum(known, ())

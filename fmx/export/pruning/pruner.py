@@ -1,19 +1,23 @@
-"""The pruning pipeline: survey, weigh, rank once; then cut and refit for each wanted speedup."""
+"""The pruning pipeline: survey and weigh once; then choose, cut and refit for each wanted speedup."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
 from fmx.export import graphs
+from fmx.export.passes import stride_before_pool
+from fmx.export.passes.runner import run_pass
 from fmx.export.pruning.channels import ChannelMap
+from fmx.export.pruning.pools import Thinning, best_thinnings, shortened, thin_pool, weigh_thinnings
 from fmx.export.pruning.refit import refit
 from fmx.export.pruning.selection import CostModel, Ranking
 from fmx.export.pruning.sensitivity import weigh_errors
 from fmx.export.pruning.surgery import cut
 from fmx.export.pruning.survey import survey
 
-_SENSITIVITY_BATCHES = 3
+_SENSITIVITY_BATCHES, _POOL_BATCHES = 3, 10
 # What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
 _VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
@@ -29,18 +33,36 @@ class Pruner:
         threads: int,
     ) -> None:
         self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
+        self._milliseconds = layer_milliseconds
         self._survey = survey(model, channels, batches, threads)
         moments = self._survey.moments
-        matrices = weigh_errors(model, channels, moments, batches[:_SENSITIVITY_BATCHES], threads)
-        self._cost = CostModel(model, channels, layer_milliseconds)
-        self.ranking = Ranking(channels, moments, matrices, self._cost)
+        self._matrices = weigh_errors(model, channels, moments, batches[:_SENSITIVITY_BATCHES], threads)
+        self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
+        self._rankings = cache(self._rank)
+
+    @property
+    def greatest_speedup(self) -> float:
+        return self._rankings(frozenset()).greatest_speedup
 
     def prune(self, speedup: float) -> ir.Model:
-        kept = self.ranking.keep_for(speedup)
+        unthinned = self._rankings(frozenset())
+        thinnings = best_thinnings(self._thinnings, lambda chosen: unthinned.loss_at(speedup / self._gain(chosen)))
+        ranking, rest = self._rankings(thinnings), max(1, speedup / self._gain(thinnings))
+        kept = ranking.keep_for(rest)
         pruned = cut(self._model, self._channels, self._survey.moments, kept)
+        for each in thinnings:
+            thin_pool(pruned, each.pool, each.axis)
         outputs = {graphs.name_of(node): graphs.name_of(node.outputs[0]) for node in pruned.graph}
         columns = {layer: self._channels.indices(outputs[layer], kept) for layer in self._survey.targets}
-        shares, price = self._cost.time_shares(kept), _VARIANCE_PER_TIME * (min(speedup, _STEEPEST) - 1)
+        shares, price = ranking.cost.time_shares(kept), _VARIANCE_PER_TIME * (min(rest, _STEEPEST) - 1)
         worth = {layer: price * share for layer, share in shares.items() if share > _THINNED_SHARE}
         refit(pruned, self._survey, columns, worth, self._batches, self._threads)
+        run_pass(pruned, stride_before_pool.rewrite)
         return graphs.tidy(pruned)
+
+    def _rank(self, thinnings: frozenset[Thinning]) -> Ranking:
+        cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
+        return Ranking(self._channels, self._survey.moments, self._matrices, cost)
+
+    def _gain(self, thinnings: Collection[Thinning]) -> float:
+        return sum(self._milliseconds.values()) / sum(shortened(self._milliseconds, thinnings).values())

@@ -74,10 +74,11 @@ class Ranking:
     def __init__(
         self, channels: ChannelMap, moments: Mapping[str, Moments], matrices: Mapping[str, np.ndarray], cost: CostModel
     ) -> None:
-        self._groups, self._cost = channels.prunable, cost
+        self._groups, self.cost = channels.prunable, cost
         self._widths = np.array([channels.widths[group] for group in self._groups])
         self._removed: list[list[int]] = [[] for _ in self._groups]
         self._steps = [self._widths]  # the channel counts after each removal, in whole blocks
+        self._losses = [0.0]  # by step: the sum so far
 
         values = {name: _Elimination(moments[name], matrices[name]) for name in channels.readers}
         places = [
@@ -91,11 +92,11 @@ class Ranking:
             return float(losses.min()), int(losses.argmin())
 
         neighbours = [[i for i, other in enumerate(places) if dict(own).keys() & dict(other).keys()] for own in places]
-        offers, counts = [cheapest(index) for index in range(len(places))], self._widths.copy()
+        offers, counts, lost = [cheapest(index) for index in range(len(places))], self._widths.copy(), 0.0
         while (open_groups := np.flatnonzero(counts > BLOCK)).size:
             prices = np.array([loss for loss, _ in offers]) / cost.per_channel(counts)
             index = int(open_groups[prices[open_groups].argmin()])
-            channel = offers[index][1]
+            lost, channel = lost + offers[index][0], offers[index][1]
             self._removed[index].append(channel)
             counts[index] -= 1
             for name, at in places[index]:
@@ -107,10 +108,14 @@ class Ranking:
             )
             if (rounded != self._steps[-1]).any():
                 self._steps.append(rounded)
+                self._losses.append(lost)
 
     @property
     def greatest_speedup(self) -> float:
         return self._speedup(self._steps[-1])
+
+    def loss_at(self, speedup: float) -> float:
+        return float(np.interp(speedup, [self._speedup(counts) for counts in self._steps], self._losses))
 
     def keep_for(self, speedup: float) -> Kept:
         """Return the channels to keep for this estimated speedup."""
@@ -122,4 +127,4 @@ class Ranking:
         }
 
     def _speedup(self, counts: np.ndarray) -> float:
-        return self._cost.total(self._widths) / self._cost.total(counts)
+        return self.cost.total(self._widths) / self.cost.total(counts)

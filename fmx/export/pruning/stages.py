@@ -69,9 +69,8 @@ def patches(node: ir.Node, inputs: np.ndarray) -> np.ndarray:
     """Return a view of what the layer's kernel sees: pictures, channels, output y, output x, kernel y, kernel x."""
     if node.op_type == "Gemm":
         return inputs
-    top, left, bottom, right = pads = graphs.attribute(node, "pads", (0, 0, 0, 0))
-    (step_y, step_x), (gap_y, gap_x) = (graphs.attribute(node, name, (1, 1)) for name in ("strides", "dilations"))
-    height, width = graphs.weights(node)[0].shape[2:]
+    (height, width), (step_y, step_x), (gap_y, gap_x), pads = graphs.window(node)
+    top, left, bottom, right = pads
     padded = np.pad(inputs, ((0, 0), (0, 0), (top, bottom), (left, right))) if any(pads) else inputs
     span = ((height - 1) * gap_y + 1, (width - 1) * gap_x + 1)
     windows = np.lib.stride_tricks.sliding_window_view(padded, span, axis=(2, 3))

@@ -27,7 +27,7 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
         factor = np.linalg.cholesky(gram[np.ix_(kept, kept)])
         return float((scipy.linalg.solve_triangular(factor, cross[kept], lower=True) ** 2).sum())
 
-    pads, gaps = list(graphs.attribute(node, "pads", (0, 0, 0, 0))), list(graphs.attribute(node, "dilations", (1, 1)))
+    _, _, gaps, pads = graphs.window(node)
     choices = [list(_subsets(weight.shape[2 + axis], gaps[axis], *pads[axis::2])) for axis in (0, 1)]
     scores = {(rows, cols): explained((rows, cols)) for rows, cols in product(*choices)}
     per_tap = worth * max(scores.values()) / columns[0].size
@@ -37,8 +37,7 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
         pads[axis] -= taps[0] * gaps[axis]
         pads[axis + 2] -= (weight.shape[2 + axis] - 1 - taps[-1]) * gaps[axis]
         gaps[axis] *= taps.step
-    for name, values in {"pads": pads, "dilations": gaps, "kernel_shape": list(map(len, grid))}.items():
-        node.attributes[name] = ir.AttrInt64s(name, values)
+    graphs.set_integers(node, pads=pads, dilations=gaps, kernel_shape=map(len, grid))
     graphs.set_weights(node, on_grid(weight, grid), bias)
     return on_grid(columns, grid).ravel()
 

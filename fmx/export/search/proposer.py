@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 
 from fmx.export import graphs
+from fmx.export.layer_table import flops
 from fmx.export.passes import fast_stem
 from fmx.export.precision.calibration import RANGE_METHODS
 from fmx.export.precision.fp16 import overflowing_layer, to_fp16
@@ -111,7 +112,7 @@ class Proposer:
         costs = profile_layers(Session(base.file, "cpu", threads=1))
         milliseconds = {cost.name: sum(each.ms for each in costs if each.name == cost.name) for cost in costs}
         pruner = Pruner(model, channels, self._builder.batches, milliseconds, self._trials.threads)
-        greatest = min(_GREATEST_SPEEDUP, pruner.ranking.greatest_speedup)
+        greatest = min(_GREATEST_SPEEDUP, pruner.greatest_speedup)
         charges: dict[float, float] = {}  # by speedup
         for aim in (0.0, *_AIMS):
             speedup = min(_speedup_for(aim * self._budget, charges), greatest)
@@ -120,8 +121,8 @@ class Proposer:
             ):
                 continue
             graph = pruner.prune(speedup)
-            share = _weight_count(graph) / _weight_count(model)
-            candidate = finish(graph, f"{share:.1%} of weights", [*steps, f"prune ({share:.1%} of weights kept)"])
+            share = sum(map(flops, graph.graph)) / sum(map(flops, self._graph.graph))
+            candidate = finish(graph, f"{share:.1%} of FLOPs", [*steps, f"prune ({share:.1%} of FLOPs kept)"])
             yield candidate
             charges[speedup] = self._forecast(candidate)
 
@@ -137,7 +138,3 @@ def _speedup_for(charge: float, charges: dict[float, float]) -> float:
     ratios = {speedup: max(charge, 1e-6) / max(each, 1e-6) for speedup, each in charges.items()}
     nearest = min(ratios, key=lambda speedup: abs(math.log(ratios[speedup])))
     return 1 + (nearest - 1) * ratios[nearest] ** (1 / _CHARGE_GROWTH)
-
-
-def _weight_count(graph: ir.Model) -> int:
-    return sum(graphs.weights(node)[0].size for node in graph.graph if graphs.has_weights(node))

@@ -35,8 +35,7 @@ class Pruner:
         self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
         self._milliseconds = layer_milliseconds
         self._survey = survey(model, channels, batches, threads)
-        moments = self._survey.moments
-        self._matrices = weigh_errors(model, channels, moments, batches[:_SENSITIVITY_BATCHES], threads)
+        self._matrices = weigh_errors(model, channels, self._survey, batches[:_SENSITIVITY_BATCHES], threads)
         self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
         self._rankings = cache(self._rank)
 

@@ -1,6 +1,6 @@
 """How much an error in each value matters to the answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -10,19 +10,21 @@ from scipy.special import softmax
 from fmx.export import graphs
 from fmx.export.probe import Probe
 from fmx.export.pruning.channels import ChannelMap
-from fmx.export.pruning.surgery import Moments, absorb
+from fmx.export.pruning.surgery import absorb
+from fmx.export.pruning.survey import Survey
 
 _TRIAL_LOSS = 0.02  # of the readers' output variance: large enough to measure, small enough to act linearly
 _TEMPERATURE = 2.0  # spreads the weight over the classes that could plausibly win
 
 
 def weigh_errors(
-    model: ir.Model, channels: ChannelMap, moments: Mapping[str, Moments], batches: Sequence[np.ndarray], threads: int
+    model: ir.Model, channels: ChannelMap, survey: Survey, batches: Sequence[np.ndarray], threads: int
 ) -> dict[str, np.ndarray]:
     """Return a matrix M for each value, such that an error e in its channels costs about |M e|^2 in the logits.
 
     M's shape comes from the weights that read the value. Its scale is measured: drop some channels from that value
-    alone, and see how far the logits move.
+    alone, and see how far the logits move. It is then discounted by depth, since the refit of each later layer makes up
+    for part of the error.
     """
 
     def logits(graph: ir.Model) -> np.ndarray:
@@ -31,7 +33,8 @@ def weigh_errors(
 
     reference = logits(model)
     likelihood = softmax(reference / _TEMPERATURE, axis=1)
-    matrices = {}
+    depths = {layer: depth for depth, stage in enumerate(survey.stages, 1) for layer in stage.layers}
+    matrices, moments = {}, survey.moments
     for value, layers in channels.readers.items():
         trial = model.clone()
         readers = [node for node in trial.graph if node.name in layers]
@@ -48,7 +51,8 @@ def weigh_errors(
             graphs.set_weights(node, zeroed.reshape(graphs.weights(node)[0].shape), bias)
         shift = logits(trial) - reference
         shift -= (likelihood * shift).sum(axis=1, keepdims=True)
-        matrices[value] = matrix * np.sqrt((likelihood * shift**2).sum(axis=1).mean() / max(loss, 1e-30))
+        damage = (likelihood * shift**2).sum(axis=1).mean() * min(map(depths.__getitem__, layers)) / len(survey.stages)
+        matrices[value] = matrix * np.sqrt(damage / max(loss, 1e-30))
     return matrices
 
 

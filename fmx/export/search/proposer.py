@@ -25,6 +25,7 @@ from fmx.runtime.session import Session
 _FLOAT_SHARES = (0.04, 0.12, 0.3)
 _FIRST_SPEEDUP = 2.1
 _AIMS = (1.0, 0.85, 0.6)  # shares of the budget; the lower ones are there to fall back on
+_NEAR = 0.1  # of the budget
 _CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _GREATEST_SPEEDUP = 10.0
 _WORTHWHILE = 1.03
@@ -116,9 +117,11 @@ class Proposer:
         charges: dict[float, float] = {}  # by speedup
         for aim in (0.0, *_AIMS):
             speedup = min(_speedup_for(aim * self._budget, charges), greatest)
-            if speedup < _WORTHWHILE or any(
-                abs(math.log(speedup / tried)) < math.log(_WORTHWHILE) for tried in charges
-            ):
+            is_tried = any(abs(math.log(speedup / tried)) < math.log(_WORTHWHILE) for tried in charges)
+            has_fallback = aim < 1 and any(
+                abs(each - aim * self._budget) < _NEAR * self._budget for each in charges.values()
+            )
+            if speedup < _WORTHWHILE or is_tried or has_fallback:
                 continue
             graph = pruner.prune(speedup)
             share = sum(map(flops, graph.graph)) / sum(map(flops, self._graph.graph))

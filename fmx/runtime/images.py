@@ -108,7 +108,7 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
 
 
 def _scale_transparent_colour(image: Image.Image) -> None:
-    """Pillow scales a PNG's samples to 8 bits, but leaves its transparent colour at the file's depth."""
+    """Pillow scales a PNG's samples to 8 bits, but can leave its transparent colour at the file's depth."""
     key = image.info.get("transparency")
     if key is None or image.format != "PNG":
         return
@@ -116,7 +116,9 @@ def _scale_transparent_colour(image: Image.Image) -> None:
     if raw_mode == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in key)
     elif raw_mode in ("L;2", "L;4"):
-        image.info["transparency"] = key * (85 if raw_mode == "L;2" else 17)
+        step = 85 if raw_mode == "L;2" else 17
+        if key < step:  # recent versions have scaled it already
+            image.info["transparency"] = key * step
 
 
 def _flatten(image: Image.Image, mode: str, background: Background) -> Image.Image:

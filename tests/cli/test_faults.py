@@ -12,6 +12,14 @@ import pytest
 from tests.helpers import FMX, Result, colour_folders, swatch
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background job inherits an ignored SIGINT, and would pass that on."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 @pytest.fixture
 def earlier():
     Path("out").mkdir()

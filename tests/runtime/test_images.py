@@ -82,6 +82,7 @@ def test_colours_under_transparent_pixels_have_no_effect(mode):
     ("depth", "colour", "row", "extra"),
     [
         (8, 3, b"\0", png_chunk(b"PLTE", b"\x10\x20\x30") + png_chunk(b"tRNS", b"\0")),
+        (2, 0, b"\x40", png_chunk(b"tRNS", b"\0\x01")),
         (4, 0, b"\x30", png_chunk(b"tRNS", b"\0\x03")),
         (16, 0, b"\x30\x01", png_chunk(b"tRNS", b"\x30\x01")),
         (16, 2, b"\x30\x01" * 3, png_chunk(b"tRNS", b"\x30\x01" * 3)),

@@ -69,7 +69,7 @@ class Proposer:
         int8_pays = (best.ms or 0) * _WORTHWHILE < (plain.ms or 0)
         for next_share in _FLOAT_SHARES if int8_pays else ():
             # A near miss, or too few pictures to tell, is a reason to have a safer candidate ready.
-            if self._forecast(best) <= self._budget / 2:
+            if max(self._forecast(best), 100 / len(self._trials.splits.confirmation)) <= self._budget / 2:
                 break
             safer = int8(f"INT8, {method}, {next_share:.0%} of layers in float", method, next_share)
             yield safer

@@ -109,22 +109,20 @@ class Ranking:
             if (rounded != self._steps[-1]).any():
                 self._steps.append(rounded)
                 self._losses.append(lost)
+        self._speedups = [cost.total(self._widths) / cost.total(step) for step in self._steps]
 
     @property
     def greatest_speedup(self) -> float:
-        return self._speedup(self._steps[-1])
+        return self._speedups[-1]
 
     def loss_at(self, speedup: float) -> float:
-        return float(np.interp(speedup, [self._speedup(counts) for counts in self._steps], self._losses))
+        return float(np.interp(speedup, self._speedups, self._losses))
 
     def keep_for(self, speedup: float) -> Kept:
         """Return the channels to keep for this estimated speedup."""
-        counts = next((counts for counts in self._steps if self._speedup(counts) >= speedup), self._steps[-1])
+        counts = self._steps[next((step for step, each in enumerate(self._speedups) if each >= speedup), -1)]
         return {
             group: np.setdiff1d(np.arange(width), removed[: width - count])
             for group, width, count, removed in zip(self._groups, self._widths, counts, self._removed, strict=True)
             if count < width
         }
-
-    def _speedup(self, counts: np.ndarray) -> float:
-        return self.cost.total(self._widths) / self.cost.total(counts)

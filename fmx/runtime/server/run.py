@@ -85,7 +85,7 @@ def _impatient_protocol(patience_seconds: float) -> type[asyncio.Protocol]:
             self._watchdog.cancel()
             super().connection_lost(exc)
 
-        def data_received(self, data: bytes) -> None:
+        def data_received(self, data: Any) -> None:  # its type differs between uvicorn's releases
             if self._header_bytes is not None:
                 self._header_bytes += len(data)
             super().data_received(data)

@@ -25,7 +25,7 @@ async def caller(port, bodies, expected, first, interval, tally):
             break
         number, malformed = (first + turn) % len(bodies), (first + turn) % 10 == 0
         body = bodies[number][: turn % 100] if malformed else bodies[number]
-        writer.write(b"POST /predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        writer.write(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
         head = await reader.readuntil(b"\r\n\r\n")
         answer = json.loads(await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1])))
         status = int(head[9:12])

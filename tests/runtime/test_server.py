@@ -158,7 +158,7 @@ def test_waiting_requests_form_a_batch_and_a_full_queue_refuses(colours):
     [
         (b"", b""),
         (b"POST /predict HTTP/1.1\r\nHost", b""),
-        (b"POST /predict HTTP/1.1\r\nContent-Length: 9\r\n\r\nab", b"408"),
+        (b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 9\r\n\r\nab", b"408"),
     ],
 )
 def test_stalled_clients_are_dropped(port, sent, reply):
@@ -170,7 +170,9 @@ def test_stalled_clients_are_dropped(port, sent, reply):
 def test_sigterm_finishes_what_was_accepted(colours):
     picture = swatch("blue")
     with running(colours) as (process, port), socket.create_connection(("127.0.0.1", port), timeout=30) as client:
-        client.sendall(b"POST /predict HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(picture))
+        client.sendall(
+            b"POST /predict HTTP/1.1\r\nHost: fmx\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(picture)
+        )
         assert b"100" in client.recv(100)
         process.send_signal(signal.SIGTERM)
         with pytest.raises(subprocess.TimeoutExpired):
@@ -231,6 +233,8 @@ def test_requests_of_vanished_clients_are_not_run(googlenet):
     with running(googlenet.path, "--threads", "1") as (_, port):
         for _ in range(30):
             with socket.create_connection(("127.0.0.1", port)) as client:
-                client.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(picture), picture))
+                client.sendall(
+                    b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: %d\r\n\r\n%b" % (len(picture), picture)
+                )
         assert call(port, "/predict", picture)[0] == 200
         assert 'endpoint="predict",status="499"' in call(port, "/metrics")[1]

@@ -21,6 +21,7 @@ class Probe:
         options = ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, threads
         options.enable_cpu_mem_arena = False  # probes are short-lived, and an arena never gives memory back
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy needs the cores between runs
         self._session = ort.InferenceSession(serialize(part), options, providers=["CPUExecutionProvider"])
         self.inputs = [argument.name for argument in self._session.get_inputs()]
 

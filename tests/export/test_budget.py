@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from fmx.export.search.budget import charge, hardest_hit_class, images_to_confirm, measure_loss
+from fmx.export.search.proposer import _speedup_for
 from fmx.export.search.trials import split_images
-from tests.helpers import sample
+from fmx.runtime.datasets import Dataset
+from tests.helpers import sample, swatch
 
 
 def simulate(rng, images, noise):
@@ -55,3 +59,18 @@ def test_a_class_that_bears_the_loss_is_named():
 def test_the_three_sets_share_no_picture():
     splits = split_images(sample(), 10**9)
     assert sorted([*splits.calibration.rows, *splits.choice.rows, *splits.confirmation.rows]) == list(range(200))
+
+
+def test_each_set_gets_its_part_of_a_large_and_mostly_unreadable_folder():
+    Path("good.png").write_bytes(swatch("red"))
+    pictures = Dataset(["good.png", *["missing.png"] * 19], np.arange(20_000) % 20, None, ())
+    splits = split_images(pictures, 10**12)
+    assert 0 < len(splits.calibration) < len(splits.choice) < len(splits.confirmation)
+
+
+def test_the_search_brackets_a_sudden_rise_in_loss():
+    charges = {}
+    for aim in (0, 0.575, 0.45, 0.3):
+        speedup = _speedup_for(aim, charges)
+        charges[speedup] = 0.05 + 2 * max(0, speedup - 3.2)
+    assert max(speedup for speedup, each in charges.items() if each < 0.5) > 3 and max(charges) < 4

@@ -5,7 +5,8 @@ from fmx.export import graphs
 from fmx.export.pruning.channels import map_channels
 from fmx.export.pruning.pruner import Pruner
 from fmx.export.pruning.refit import refit_classifier
-from tests.export.networks import BATCHES, HEAD, NETWORKS, STEM, UNSEEN, doubled, network
+from fmx.export.search.builder import close_calls
+from tests.export.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
 from tests.helpers import graph, run
 
 
@@ -49,7 +50,7 @@ def test_a_kernel_loses_taps_only_on_smooth_pictures(pad, stride):
     constants = {"w": doubled(32, 3, 5, 5), "shape": np.array([-1, 32]), "wy": (5, 32)}
     model = graph("(float[N,3,24,24] x) => (float[N,5] y)", body, **constants)
     rng, wave = np.random.default_rng(0), np.sin(np.outer([1, 2], np.arange(1, 25)) * np.pi / 25)
-    smooth, rough = wave.T @ rng.normal(size=(9, 8, 3, 2, 2)) @ wave, rng.normal(size=(9, 8, 3, 24, 24))
+    smooth, rough = wave.T @ rng.normal(size=(33, 8, 3, 2, 2)) @ wave, rng.normal(size=(9, 8, 3, 24, 24))
 
     def prune(pictures):
         *batches, unseen = pictures.astype(np.float32)
@@ -84,3 +85,24 @@ def test_a_pool_is_thinned_only_along_smooth_axes(smooth_axes):
     assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == tuple(9 if axis in smooth_axes else 17 for axis in (0, 1))
     expected = run(model, unseen)[0]
     assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()
+
+
+def test_channels_that_only_feed_ignored_ones_go_first():
+    """Each half of the network reads its own half alone, with like weights. Only one half reaches the logits."""
+    rng = np.random.default_rng(0)
+    halves = np.kron(np.eye(2), np.ones((16, 16))) * rng.normal(size=(32, 32)) * np.repeat([0.5, 0.25], 16)
+    last = rng.normal(size=(5, 32)) * np.repeat([0, 1], 16)
+    constants = {"w": halves[..., None, None].astype(np.float32), "wy": last.astype(np.float32)}
+    body = f"{STEM} b = Conv(r, w) z = Relu(b) {HEAD}"
+    model = graph(SIGNATURE, body, wa=(32, 3, 3, 3), shape=np.array([-1, 32]), **constants)
+    pruned = Pruner(model, map_channels(model), BATCHES, {node.name: 1.0 for node in model.graph}, 1).prune(100)
+    expected = run(model, UNSEEN)[0]
+    assert np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * expected.std(axis=0).max()
+
+
+def test_pruning_is_calibrated_mostly_on_close_calls():
+    margins = np.random.default_rng(0).permutation(100)
+    scores = np.column_stack([np.full(100, -50), margins, np.zeros(100)])
+    chosen = margins[close_calls(scores, 20)]
+    assert len(set(chosen)) == 20 and set(range(16)) < set(chosen) and chosen.max() > 30
+    assert sorted(close_calls(scores, 100)) == list(range(100))

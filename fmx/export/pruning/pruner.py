@@ -17,7 +17,7 @@ from fmx.export.pruning.sensitivity import weigh_errors
 from fmx.export.pruning.surgery import cut
 from fmx.export.pruning.survey import survey
 
-_SENSITIVITY_BATCHES, _POOL_BATCHES = 3, 10
+_SENSITIVITY_BATCHES, _POOL_BATCHES = 24, 10
 # What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
 _VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
@@ -34,8 +34,8 @@ class Pruner:
     ) -> None:
         self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
         self._milliseconds = layer_milliseconds
+        self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
         self._survey = survey(model, channels, batches, threads)
-        self._matrices = weigh_errors(model, channels, self._survey, batches[:_SENSITIVITY_BATCHES], threads)
         self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
         self._rankings = cache(self._rank)
 

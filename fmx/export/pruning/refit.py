@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-import scipy.linalg
 
 from fmx.export import graphs
 from fmx.export.probe import Probe
@@ -71,15 +70,17 @@ def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float = 0.
         kept = thin(node, gram, rows.T @ targets, worth)
         rows, mean, gram = rows.take(kept, axis=1), mean[kept], gram[np.ix_(kept, kept)]
     weight, _ = graphs.weights(node)
-    factor = scipy.linalg.cho_factor(gram, overwrite_a=True)
+    inverse = np.linalg.inv(gram)  # not by SciPy, whose BLAS threads would fight NumPy's
     prior = pull * weight.reshape(len(weight), -1).T
 
     # Under a Relu, any negative output is as good as another, so those targets follow the fit down.
     rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(node.outputs[0]), "Relu") else 1
-    goal = targets
+    goal, highest, lowest = targets, np.maximum(targets, 0), np.where(targets > 0, targets, -np.inf)
     for remaining in reversed(range(rounds)):
         offset = goal.mean(axis=0, dtype=np.float64).astype(np.float32)
-        solution = scipy.linalg.cho_solve(factor, rows.T @ goal + prior).astype(np.float32)
+        solution = (inverse @ (rows.T @ goal + prior)).astype(np.float32)
         if remaining:
-            goal = np.where(targets > 0, targets, np.minimum(rows @ solution + offset, 0))
+            goal = rows @ solution
+            goal += offset
+            goal.clip(lowest, highest, out=goal)
     graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)

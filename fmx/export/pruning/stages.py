@@ -12,7 +12,7 @@ from fmx.export.pruning.channels import is_dense
 
 BATCH = 8
 _ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000
-_FRONTIER_BYTES = 1_200_000_000
+_FRONTIER_BYTES = 900_000_000
 
 
 @dataclass(frozen=True)

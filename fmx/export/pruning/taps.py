@@ -5,7 +5,6 @@ from itertools import product
 
 import numpy as np
 import onnx_ir as ir
-import scipy.linalg
 
 from fmx.export import graphs
 
@@ -24,8 +23,7 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
 
     def explained(grid: tuple[range, range]) -> float:
         kept = on_grid(columns, grid).ravel()
-        factor = np.linalg.cholesky(gram[np.ix_(kept, kept)])
-        return float((scipy.linalg.solve_triangular(factor, cross[kept], lower=True) ** 2).sum())
+        return float((cross[kept] * np.linalg.solve(gram[np.ix_(kept, kept)], cross[kept])).sum())
 
     _, _, gaps, pads = graphs.window(node)
     choices = [list(_subsets(weight.shape[2 + axis], gaps[axis], *pads[axis::2])) for axis in (0, 1)]

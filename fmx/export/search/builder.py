@@ -21,6 +21,14 @@ from fmx.runtime.card import Card, Precision
 from fmx.runtime.datasets import Dataset
 
 _RANGE_BATCHES, _EQUALIZING_BATCHES = 16, 4
+_CLOSE_SHARE = 0.8
+
+
+def close_calls(scores: np.ndarray, count: int) -> np.ndarray:
+    """Pick mostly the pictures whose answer a small error would change. Random others keep the easy classes in view."""
+    leaders, rng = np.sort(scores, axis=1)[:, -2:], np.random.default_rng(0)
+    close, others = np.split(np.argsort(np.ptp(leaders, axis=1), kind="stable"), [int(_CLOSE_SHARE * count)])
+    return rng.permutation(np.concatenate([close, rng.choice(others, count - len(close), replace=False)]))
 
 
 class Builder:
@@ -28,15 +36,19 @@ class Builder:
         self.card, self._trials = card, trials
 
     @cached_property
-    def batches(self) -> list[np.ndarray]:
-        """The calibration pictures that are held in memory."""
-        return list(self._tensors(self._trials.splits.core))
+    def _batches(self) -> list[np.ndarray]:
+        return list(self._tensors(self._trials.splits.calibration.select(slice(_RANGE_BATCHES * BATCH))))
+
+    def pruning_batches(self, teacher: Candidate) -> list[np.ndarray]:
+        splits = self._trials.splits
+        chosen = close_calls(self._trials.logits(teacher.file, "calibration"), splits.in_memory)
+        return list(self._tensors(splits.calibration.select(chosen)))
 
     def observe(self, graph: ir.Model, covariances: bool = True) -> dict[str, Activation]:
-        return observe(graph, self.batches[:_RANGE_BATCHES], self._trials.threads, covariances)
+        return observe(graph, self._batches, self._trials.threads, covariances)
 
     def equalized(self, graph: ir.Model) -> ir.Model:
-        return equalized(graph, observe(graph, self.batches[:_EQUALIZING_BATCHES], self._trials.threads, False))
+        return equalized(graph, observe(graph, self._batches[:_EQUALIZING_BATCHES], self._trials.threads, False))
 
     def cpu_quantizer(
         self, graph: ir.Model, steps: Collection[str] = (), merge: bool = False, teacher: Candidate | None = None

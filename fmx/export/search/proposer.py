@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from fmx.export import graphs
@@ -23,8 +24,8 @@ from fmx.runtime.progress import log
 from fmx.runtime.session import Session
 
 _FLOAT_SHARES = (0.04, 0.12, 0.3)
-_FIRST_SPEEDUP = 2.1
-_AIMS = (1.0, 0.85, 0.6)  # shares of the budget; the lower ones are there to fall back on
+_FIRST_SPEEDUP, _LONGEST_STEP = 2.3, 1.6
+_AIMS = (1.15, 0.9, 0.6)  # shares of the budget: forecasts are noisy, so the confirmation gets a range to pick from
 _NEAR = 0.1  # of the budget
 _CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _GREATEST_SPEEDUP = 10.0
@@ -112,7 +113,7 @@ class Proposer:
             return
         costs = profile_layers(Session(base.file, "cpu", threads=1))
         milliseconds = {cost.name: sum(each.ms for each in costs if each.name == cost.name) for cost in costs}
-        pruner = Pruner(model, channels, self._builder.batches, milliseconds, self._trials.threads)
+        pruner = Pruner(model, channels, self._builder.pruning_batches(base), milliseconds, self._trials.threads)
         greatest = min(_GREATEST_SPEEDUP, pruner.greatest_speedup)
         charges: dict[float, float] = {}  # by speedup
         for aim in (0.0, *_AIMS):
@@ -135,9 +136,12 @@ class Proposer:
 
 
 def _speedup_for(charge: float, charges: dict[float, float]) -> float:
-    """Extrapolate from the try that came closest to this charge."""
+    """Interpolate between the tries so far. Past the fastest, go warily: the loss can rise all at once."""
     if not charges:
         return _FIRST_SPEEDUP
-    ratios = {speedup: max(charge, 1e-6) / max(each, 1e-6) for speedup, each in charges.items()}
-    nearest = min(ratios, key=lambda speedup: abs(math.log(ratios[speedup])))
-    return 1 + (nearest - 1) * ratios[nearest] ** (1 / _CHARGE_GROWTH)
+    speedups = sorted(charges)
+    rising = np.log(np.maximum.accumulate([max(charges[each], 1e-6) for each in speedups]))
+    wanted = math.log(max(charge, 1e-6))
+    beyond = (wanted - np.clip(wanted, rising[0], rising[-1])) / _CHARGE_GROWTH
+    gain = math.exp(np.interp(wanted, rising, np.log(np.array(speedups) - 1)) + beyond)
+    return min(1 + gain, _LONGEST_STEP * speedups[-1])

@@ -20,8 +20,8 @@ from fmx.runtime.session import Session
 MIN_IMAGES = 32
 CALIBRATION_SHARE, CHOICE_SHARE = 0.2, 0.2
 # The arithmetic that the original may spend on each set. It bounds the search's time, whatever the data set's size.
-_CALIBRATION_FLOPS, _CHOICE_FLOPS, _CONFIRMATION_FLOPS = 10e12, 5e12, 16e12
-_CORE_FLOPS = 2.7e12
+_CALIBRATION_FLOPS, _CHOICE_FLOPS, _CONFIRMATION_FLOPS = 10e12, 9e12, 20e12
+_PRUNING_FLOPS = 2.7e12
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Splits:
     calibration: Dataset
     choice: Dataset
     confirmation: Dataset
-    core: Dataset  # the part of the calibration pictures that is held in memory, for ranges and convolutions
+    in_memory: int  # how many of the calibration pictures pruning may hold
 
 
 def split_images(dataset: Dataset, flops: int) -> Splits:
@@ -55,13 +55,16 @@ def split_images(dataset: Dataset, flops: int) -> Splits:
 
     most_calibration = affordable(_CALIBRATION_FLOPS, 256, 4096) // BATCH * BATCH
     most_choice, most_confirmation = affordable(_CHOICE_FLOPS, 500, 3000), affordable(_CONFIRMATION_FLOPS, 2500, 20_000)
-    used = dataset.shuffled().select(slice(most_calibration + most_choice + most_confirmation)).readable()
+    drawn = dataset.shuffled().select(slice(most_calibration + most_choice + most_confirmation))
+    used = drawn.readable()
     if len(used) < MIN_IMAGES:
         raise FmxError(f"optimize needs at least {MIN_IMAGES} pictures, and the data has {len(used)}")
-    calibrate = min(math.ceil(len(used) * CALIBRATION_SHARE / BATCH) * BATCH, most_calibration)
-    choose = calibrate + min(int(len(used) * CHOICE_SHARE), most_choice)
-    core = min(calibrate, affordable(_CORE_FLOPS, 256, 2048) // BATCH * BATCH)
-    return Splits(*(used.select(slice(*at)) for at in ((calibrate,), (calibrate, choose), (choose, None), (core,))))
+    readable = len(used) / len(drawn)
+    calibrate = math.ceil(readable * min(len(dataset) * CALIBRATION_SHARE, most_calibration) / BATCH) * BATCH
+    choose = calibrate + int(readable * min(len(dataset) * CHOICE_SHARE, most_choice))
+    in_memory = min(calibrate, affordable(_PRUNING_FLOPS, 256, 2048) // BATCH * BATCH)
+    calibration, choice, confirmation = map(used.select, np.split(np.arange(len(used)), [calibrate, choose]))
+    return Splits(calibration, choice, confirmation, in_memory)
 
 
 class Trials:

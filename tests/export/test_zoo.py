@@ -10,8 +10,13 @@ import torchvision
 from PIL import Image
 
 import fmx
+from fmx.export import graphs
+from fmx.export.layer_table import flops
+from fmx.export.pruning.channels import map_channels
+from fmx.export.pruning.pruner import Pruner
+from fmx.export.simplification import PLAIN_BRANCHES, run_passes
 from fmx.models.googlenet import GoogLeNet
-from tests.helpers import sample
+from tests.helpers import run, sample
 
 pytestmark = pytest.mark.zoo
 
@@ -56,6 +61,21 @@ def test_torchvision_networks(name):
     torch.manual_seed(0)
     settled(torchvision.models.get_model(name), 96)
     assert export(f"torchvision:{name}", 96)[0].card.labels[1] == "goldfish"
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18", "densenet121", "mobilenet_v3_small", "efficientnet_b0", "squeezenet1_1", "regnet_y_400mf"]
+)
+def test_torchvision_networks_can_be_pruned(name):
+    torch.manual_seed(0)
+    settled(torchvision.models.get_model(name, num_classes=10), 96)
+    result = export(f"torchvision:{name}", 96)[0]
+    model = graphs.tidy(graphs.deserialize(result.path.read_bytes()))
+    run_passes(model, PLAIN_BRANCHES)
+    *batches, unseen = (each.tensor(result.card.preprocessing) for each in sample().batches(8))
+    pruned = Pruner(model, map_channels(model), batches, {node.name: flops(node) for node in model.graph}, 2).prune(1.1)
+    assert sum(map(flops, pruned.graph)) < 0.95 * sum(map(flops, model.graph))
+    assert np.corrcoef(run(pruned, unseen)[0].ravel(), run(model, unseen)[0].ravel())[0, 1] > 0.5
 
 
 def test_a_freshly_initialised_network_with_vanishing_logits():

@@ -81,9 +81,26 @@ def quantize(
         extra_options=options,
     )
     quantized = ir.from_proto(quantizer.quantize_model())
+    if not tensorrt:
+        _shield_float_layers(quantized)
     quantized.metadata_props.clear()
     quantized.producer_name, quantized.producer_version = model.producer_name, None
     return graphs.tidy(quantized)
+
+
+def _shield_float_layers(model: ir.Model) -> None:
+    """ONNX Runtime quantizes a float layer between DQ and Q by itself, with one scale for all its channels.
+
+    Doubling the input and halving the weight changes no result, and hides that pattern.
+    """
+    for node in list(model.graph):
+        weight = graphs.constant(node, 1) if graphs.is_op(node, "Conv", "ConvTranspose", "Gemm") else None
+        if weight is None or not graphs.is_op(graphs.operand(node).producer(), "DequantizeLinear"):
+            continue
+        if any(graphs.is_op(each, "QuantizeLinear") for each in fused_output(node.outputs[0]).consumers()):
+            two = graphs.new_constant(model.graph, f"{node.name}.two", np.full(1, 2, np.float32))
+            node.replace_input_with(0, graphs.insert(node, "Mul", [node.inputs[0], two], f"{node.name}/Mul"))
+            node.replace_input_with(1, graphs.new_constant(model.graph, f"{node.name}.halved", weight / 2))
 
 
 def _ends_the_graph(node: ir.Node) -> bool:

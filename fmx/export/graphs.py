@@ -54,6 +54,13 @@ def window(node: ir.Node) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarra
     return np.array(kernel), strides, gaps, np.array(attribute(node, "pads", (0, 0, 0, 0)))
 
 
+def overhang(
+    size: np.ndarray, out_size: np.ndarray, kernel: np.ndarray, strides: np.ndarray, gaps: np.ndarray, begin: np.ndarray
+) -> np.ndarray:
+    """Return how far the last window reaches past the input's end, by axis. It is negative if it stops short."""
+    return (out_size - 1) * strides + (kernel - 1) * gaps + 1 - size - begin
+
+
 def constant(node: ir.Node, index: int) -> np.ndarray | None:
     """Return an input's array, or None if it is absent or computed."""
     value = node.inputs[index] if index < len(node.inputs) else None

@@ -47,6 +47,12 @@ def test_every_convolution_runs_in_int8_and_concat_only_moves_bytes(calibrated, 
     assert len({(graphs.constant(end, 1).item(), graphs.constant(end, 2).item()) for end in ends}) == 1
 
 
+def test_sensitive_layers_can_stay_in_float(calibrated):
+    worst = by_sensitivity(*calibrated, "min-max")[:2]
+    quantized = quantize(*calibrated, "min-max", keep_float=worst)
+    assert {node.name for node in quantized.graph if node.op_type == "Conv" and graphs.has_weights(node)} == set(worst)
+
+
 @pytest.mark.parametrize("rank", range(9))
 def test_a_layer_kept_in_float_runs_in_float(calibrated, small, rank):
     layer = by_sensitivity(*calibrated, "min-max")[rank]

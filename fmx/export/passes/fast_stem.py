@@ -33,7 +33,7 @@ def rewrite(node: ir.Node) -> bool:
     split = aligned.reshape(*weight.shape[:2], blocks[0], 2, blocks[1], 2)
     regrouped = split.transpose(0, 3, 5, 1, 2, 4).reshape(len(weight), -1, *blocks)
     begin = (pads[:2] + lead) // 2
-    end = np.maximum(0, (out_size - 1) * (strides // 2) + blocks - size // 2 - begin)
+    end = np.maximum(0, graphs.overhang(size // 2, out_size, blocks, strides // 2, gaps, begin))
 
     node.replace_input_with(0, graphs.insert(node, "SpaceToDepth", [source], f"{node.name}/SpaceToDepth", blocksize=2))
     graphs.set_weights(node, regrouped, bias)

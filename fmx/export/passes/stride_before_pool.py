@@ -27,7 +27,7 @@ def rewrite(node: ir.Node) -> bool:
     first = pads[:2] % step
     _narrow(node, 0, first, step)
     size, strides, gaps, begin = -((first - size) // step), strides // step, gaps // step, (pads[:2] + first) // step
-    end = np.maximum(0, (out_size - 1) * strides + (kernel - 1) * gaps + 1 - size - begin)
+    end = np.maximum(0, graphs.overhang(size, out_size, kernel, strides, gaps, begin))
     graphs.set_integers(node, strides=strides, dilations=gaps, pads=[*begin, *end])
     node.attributes.pop("ceil_mode", None)
     return True

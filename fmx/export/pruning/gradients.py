@@ -129,7 +129,7 @@ def _windowed(node: ir.Node) -> Step:
     """Pad by hand: PyTorch pads both ends alike, and rounds sizes by rules of its own."""
     kernel, strides, gaps, pads = graphs.window(node)
     in_size, out_size = (np.array(graphs.sizes(value)[1:]) for value in (graphs.operand(node), node.outputs[0]))
-    end = (out_size - 1) * strides + (kernel - 1) * gaps + 1 - in_size - pads[:2]
+    end = graphs.overhang(in_size, out_size, kernel, strides, gaps, pads[:2])
     margins = [int(each) for each in (pads[1], end[1], pads[0], end[0])]
     size, stride, gap = kernel.tolist(), strides.tolist(), gaps.tolist()
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import click
 
-from fmx.runtime.files import write_atomically
+from fmx.core.files import write_atomically
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SUITES = (

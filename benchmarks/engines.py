@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from benchmarks.subjects import for_peers
-from fmx.runtime.layouts import open_dataset
-from fmx.runtime.machine import usable_cpus
+from fmx.core.machine import usable_cpus
+from fmx.data.data_folders import open_dataset
+from fmx.runtime.bulk_settings import Plan
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.plans import Plan
-from fmx.runtime.pool import SessionPool
-from fmx.runtime.profiler.timing import take_turns
-from fmx.runtime.session import Session
+from fmx.runtime.parallel_sessions import SessionPool
+from fmx.runtime.timing import take_turns
 
 CALIBRATION_IMAGES = 300  # NNCF's default
 

@@ -4,12 +4,12 @@ import time
 from functools import partial
 
 from benchmarks import subjects
-from fmx.export import graphs
-from fmx.export.simplification import PASSES, run_passes
+from fmx.graph import graphs
+from fmx.graph.simplification import PASSES, run_passes
 from fmx.models.architectures import ModelSpec, load_model
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.profiler.timing import take_turns
-from fmx.runtime.session import Session
+from fmx.runtime.timing import take_turns
 
 
 def run(settings):

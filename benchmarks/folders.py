@@ -11,10 +11,10 @@ from torchvision import datasets, transforms
 import fmx
 from benchmarks import subjects
 from benchmarks.engines import OnnxRuntime, best_milliseconds
-from fmx.runtime.layouts import open_dataset
-from fmx.runtime.machine import usable_cpus
+from fmx.core.machine import usable_cpus
+from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import EDGE_MODEL
-from fmx.runtime.profiler.timing import take_turns
+from fmx.runtime.timing import take_turns
 
 
 def small_pngs(settings, count):

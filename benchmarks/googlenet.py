@@ -6,7 +6,7 @@ from onnxruntime.quantization import quantize_static
 
 from benchmarks import subjects
 from benchmarks.engines import OnnxRuntime, OpenVino, answers, best_milliseconds, calibration_pictures
-from fmx.runtime.layouts import open_dataset
+from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
 
 PEER, DEFAULTS = "OpenVINO + NNCF INT8", "ONNX Runtime `quantize_static`, defaults"

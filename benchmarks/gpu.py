@@ -8,9 +8,9 @@ import torch
 from benchmarks import subjects
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.runtime.doctor import diagnose
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.profiler.timing import take_turns
-from fmx.runtime.session import Session
+from fmx.runtime.timing import take_turns
 
 PEER = "Default CUDA session, stock export"
 

@@ -11,7 +11,7 @@ from benchmarks import load, subjects
 from benchmarks.folders import large_jpegs, small_pngs
 from benchmarks.serving import fmx_server
 from fmx.runtime.model_file import EDGE_MODEL
-from fmx.runtime.profiler.timing import take_turns
+from fmx.runtime.timing import take_turns
 
 CONNECTIONS, SECONDS = 8, 3
 

@@ -11,10 +11,10 @@ import numpy as np
 
 import fmx
 from benchmarks import load, subjects
-from fmx.runtime.layouts import open_dataset
+from fmx.data.data_folders import open_dataset
+from fmx.reports.pictures import png
 from fmx.runtime.model_file import EDGE_MODEL
-from fmx.runtime.profiler.timing import take_turns
-from fmx.runtime.reports.pictures import png
+from fmx.runtime.timing import take_turns
 
 CONNECTIONS, ROUNDS, SECONDS = 32, 3, 3
 

@@ -10,10 +10,10 @@ import torch
 
 from benchmarks import subjects
 from benchmarks.processes import seconds_and_megabytes
+from fmx.data.data_folders import SAMPLE_PICTURE
 from fmx.models.architectures import ModelSpec, load_model
-from fmx.runtime.layouts import SAMPLE_PICTURE
 from fmx.runtime.model_file import EDGE_MODEL
-from fmx.runtime.profiler.timing import take_turns
+from fmx.runtime.timing import take_turns
 
 
 def run(settings):

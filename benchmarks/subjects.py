@@ -3,10 +3,10 @@
 import subprocess
 import sys
 
-from fmx.export import graphs
-from fmx.export.simplification import PLAIN_BRANCHES, run_passes
+from fmx.core.files import sha256
+from fmx.graph import graphs
+from fmx.graph.simplification import PLAIN_BRANCHES, run_passes
 from fmx.models.checkpoints import BUNDLED_CHECKPOINT
-from fmx.runtime.files import sha256
 
 FMX = [sys.executable, "-m", "fmx"]
 

@@ -9,7 +9,7 @@ from benchmarks.engines import (
     best_milliseconds,
     calibration_pictures,
 )
-from fmx.runtime.layouts import open_dataset
+from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
 
 NAMES = ("resnet18.a1_in1k", "resnet50.a1_in1k", "inception_v3.tv_in1k", "mobilenetv3_small_100.lamb_in1k")

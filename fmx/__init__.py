@@ -8,48 +8,48 @@ from typing import TYPE_CHECKING
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0")
 
 if TYPE_CHECKING:
-    from fmx.export.distillation import distill as distill
+    from fmx.core.card import Preprocessing as Preprocessing
+    from fmx.core.errors import FmxError as FmxError
+    from fmx.data.folders import find_images as find_images
     from fmx.export.exporter import export_checkpoint as export_checkpoint
     from fmx.export.exporter import export_model as export_model
     from fmx.export.exporter import verify as verify
-    from fmx.export.layer_table import inspect as inspect
-    from fmx.export.search.run import optimize as optimize
+    from fmx.graph.layer_table import inspect as inspect
     from fmx.models.architectures import ModelSpec as ModelSpec
-    from fmx.models.training.run import TrainSettings as TrainSettings
-    from fmx.models.training.run import train as train
-    from fmx.runtime.card import Preprocessing as Preprocessing
+    from fmx.optimizer.distillation import distill as distill
+    from fmx.optimizer.search import optimize as optimize
+    from fmx.profiler.measurement import profile as profile
+    from fmx.profiler.tuner import tune as tune
     from fmx.runtime.classifier import Classifier as Classifier
-    from fmx.runtime.errors import FmxError as FmxError
     from fmx.runtime.evaluation import evaluate as evaluate
-    from fmx.runtime.folders import find_images as find_images
-    from fmx.runtime.profiler.run import profile as profile
-    from fmx.runtime.profiler.tuner import tune as tune
-    from fmx.runtime.server.run import serve as serve
+    from fmx.server.listener import serve as serve
+    from fmx.training.fitting import TrainSettings as TrainSettings
+    from fmx.training.fitting import train as train
 
 # Imported on first use, since each needs its own extra and some take seconds.
 _HOMES = {
     "Classifier": "runtime.classifier",
-    "FmxError": "runtime.errors",
+    "FmxError": "core.errors",
     "ModelSpec": "models.architectures",
-    "Preprocessing": "runtime.card",
-    "TrainSettings": "models.training.run",
-    "distill": "export.distillation",
+    "Preprocessing": "core.card",
+    "TrainSettings": "training.fitting",
+    "distill": "optimizer.distillation",
     "evaluate": "runtime.evaluation",
     "export_checkpoint": "export.exporter",
     "export_model": "export.exporter",
-    "find_images": "runtime.folders",
-    "inspect": "export.layer_table",
-    "optimize": "export.search.run",
-    "profile": "runtime.profiler.run",
-    "serve": "runtime.server.run",
-    "train": "models.training.run",
-    "tune": "runtime.profiler.tuner",
+    "find_images": "data.folders",
+    "inspect": "graph.layer_table",
+    "optimize": "optimizer.search",
+    "profile": "profiler.measurement",
+    "serve": "server.listener",
+    "train": "training.fitting",
+    "tune": "profiler.tuner",
     "verify": "export.exporter",
 }
 
 
 def __getattr__(name: str) -> object:
-    from fmx.runtime.extras import explain_missing_extra
+    from fmx.core.extras import explain_missing_extra
 
     if name not in _HOMES:
         raise AttributeError(f"module 'fmx' has no attribute {name!r}")

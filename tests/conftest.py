@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 import fmx  # first, so that telemetry is off before any library loads
-from fmx.runtime.labels import FASHION_MNIST
+from fmx.data.labels import FASHION_MNIST
 from tests import helpers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -12,11 +12,11 @@ import onnx
 import onnx_ir as ir
 from PIL import Image
 
-from fmx.export import graphs
-from fmx.export.packing import pack
-from fmx.export.probe import Probe
-from fmx.runtime.card import Card, Preprocessing
-from fmx.runtime.layouts import SAMPLE, open_dataset
+from fmx.core.card import Card, Preprocessing
+from fmx.data.data_folders import SAMPLE, open_dataset
+from fmx.graph import graphs
+from fmx.graph.packing import pack
+from fmx.graph.probe import Probe
 
 ROOT = Path(__file__).parent.parent
 FMX = [sys.executable, "-m", "fmx"]

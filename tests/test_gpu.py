@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import fmx
+from fmx.data.data_folders import SAMPLE
 from fmx.export.parity import compare
-from fmx.runtime.layouts import SAMPLE
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.session import Session
 from tests.helpers import COLOURS, save_colour_model, swatch
 
 pytestmark = pytest.mark.gpu

@@ -14,8 +14,8 @@ def doctor(as_json: bool) -> None:
     """Say which providers really load, why the others do not, and the cure."""
     import onnxruntime
 
+    from fmx.core.machine import describe_machine
     from fmx.runtime.doctor import diagnose
-    from fmx.runtime.machine import describe_machine
 
     if not as_json:
         say(f"ONNX Runtime {onnxruntime.__version__} on {describe_machine()}")

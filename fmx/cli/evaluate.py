@@ -8,7 +8,7 @@ import click
 
 from fmx.cli import options
 from fmx.cli.output import emit, note, optional, say, table
-from fmx.runtime.files import check_writable
+from fmx.core.files import check_writable
 
 _MATRIX_CLASSES = 16
 
@@ -54,7 +54,7 @@ def evaluate(data: Path, model: Path | None, html: Path | None, as_json: bool, *
         ):
             say(f"{name} {share:.2%} (95% interval {low:.2%} to {high:.2%}) on {result.count} pictures")
     if html:
-        from fmx.runtime.reports.pages import write_evaluation_page
+        from fmx.reports.pages import write_evaluation_page
 
         write_evaluation_page(html, result)
     return int(bool(result.errors))

@@ -10,8 +10,8 @@ import msgspec
 
 from fmx.cli import options
 from fmx.cli.output import emit, note, say
-from fmx.runtime.errors import FmxError, some
-from fmx.runtime.files import check_writable
+from fmx.core.errors import FmxError, some
+from fmx.core.files import check_writable
 
 if TYPE_CHECKING:
     from fmx.runtime.classifier import Outcome
@@ -40,10 +40,10 @@ def infer(
     **settings: Any,
 ) -> int:
     """Classify pictures, and folders of them."""
+    from fmx.data.folders import find_images
+    from fmx.reports.pictures import save_input
+    from fmx.reports.predictions_csv import csv_rows
     from fmx.runtime.classifier import Classifier
-    from fmx.runtime.folders import find_images
-    from fmx.runtime.reports.pictures import save_input
-    from fmx.runtime.reports.predictions_csv import csv_rows
 
     if ray and show_input:
         raise click.UsageError("--show-input does not work with --ray.")

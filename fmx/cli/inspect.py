@@ -10,10 +10,10 @@ import msgspec
 
 from fmx.cli import options
 from fmx.cli.output import emit, say, shape, table
-from fmx.runtime.errors import some
+from fmx.core.errors import some
 
 if TYPE_CHECKING:
-    from fmx.export.layer_table import Inspection
+    from fmx.graph.layer_table import Inspection
 
 
 @click.command()
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @options.as_json
 def inspect(model: Path | None, as_json: bool) -> None:
     """Show the card, and each layer's output shape, parameters and FLOPs."""
-    from fmx.export import layer_table
+    from fmx.graph import layer_table
 
     result = layer_table.inspect(model)
     if as_json:

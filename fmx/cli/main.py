@@ -9,9 +9,9 @@ import click
 
 from fmx.cli import doctor, evaluate, export, infer, inspect, optimize, profile, serve, train
 from fmx.cli.output import NoteHandler, note
-from fmx.runtime.errors import FmxError, first_line
-from fmx.runtime.extras import explain_missing_extra
-from fmx.runtime.progress import log
+from fmx.core.errors import FmxError, first_line
+from fmx.core.extras import explain_missing_extra
+from fmx.core.progress import log
 
 
 class _Terminated(BaseException):

@@ -8,7 +8,7 @@ import click
 
 from fmx.cli import options
 from fmx.cli.output import emit, say, table
-from fmx.runtime.files import check_writable
+from fmx.core.files import check_writable
 
 
 @click.command()
@@ -26,11 +26,11 @@ from fmx.runtime.files import check_writable
 @options.as_json
 def optimize(html: Path | None, as_json: bool, **settings: Any) -> None:
     """Write the fastest model that keeps top-1 within the budget, with no training."""
-    from fmx.export.search import report, run
+    from fmx.optimizer import report, search
 
     if html:
         check_writable(html, settings["model"], settings["labels"])
-    result = run.optimize(**settings)
+    result = search.optimize(**settings)
     measured = result.card.measured["optimize"]
     if as_json:
         summary = {"model": result.path, "chosen": result.chosen.name, "speedup": result.speedup(result.chosen)}

@@ -26,7 +26,7 @@ class Number(click.FloatRange):
 
 class ReportPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        from fmx.runtime.folders import check_not_data
+        from fmx.data.folders import check_not_data
 
         check_not_data(value)
         return Path(value)

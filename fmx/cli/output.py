@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from fmx.runtime.reports.text import printable
+from fmx.reports.text import printable
 
 
 class NoteHandler(logging.Handler):

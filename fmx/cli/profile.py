@@ -11,11 +11,11 @@ import msgspec
 
 from fmx.cli import options
 from fmx.cli.output import emit, optional, say, table
-from fmx.runtime.files import check_writable
+from fmx.core.files import check_writable
 
 if TYPE_CHECKING:
-    from fmx.runtime.profiler.run import Measurement
-    from fmx.runtime.profiler.tuner import Tuning
+    from fmx.profiler.measurement import Measurement
+    from fmx.profiler.tuner import Tuning
 
 
 @click.command()
@@ -66,7 +66,7 @@ def profile(
     as_json: bool,
 ) -> None:
     """Measure latency and throughput, with the models taking turns."""
-    from fmx.runtime.profiler import run, tuner
+    from fmx.profiler import measurement, tuner
 
     files, thread_counts = (models + more_models) or (None,), threads or (None,)
     if max_latency and not tune:
@@ -77,14 +77,14 @@ def profile(
         _print_tuning(tuner.tune(*settings, max_latency, seconds / 2), as_json)
     if tune and not (html or layers):
         return
-    measurements = run.profile(
+    measurements = measurement.profile(
         files,
         batch,
         devices=device,
         threads=thread_counts,
         seconds=seconds,
         layers=layers or bool(html),
-        picture=image or run.SAMPLE_PICTURE,
+        picture=image or measurement.SAMPLE_PICTURE,
     )
     if as_json:
         for each in measurements:
@@ -93,7 +93,7 @@ def profile(
         _print_layers(measurements if layers else [])
         _print_measurements(measurements)
     if html:
-        from fmx.runtime.reports.pages import write_profile_page
+        from fmx.reports.pages import write_profile_page
 
         write_profile_page(html, measurements)
 
@@ -114,7 +114,7 @@ def _print_measurements(measurements: Sequence["Measurement"]) -> None:
 
 
 def _print_layers(measurements: Sequence["Measurement"]) -> None:
-    from fmx.runtime.profiler.layers import by_block
+    from fmx.profiler.layers import by_block
 
     for each in measurements:
         say(f"{each.model} on {each.provider}, {each.threads} threads, batch {each.batch}")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fmx.cli import options
-from fmx.runtime.server.limits import Limits
+from fmx.server.limits import Limits
 
 _limits = options.bundle(
     "limits",
@@ -74,7 +74,7 @@ def serve(
     **settings: Any,
 ) -> None:
     """Serve a model over HTTP: /predict, the Open Inference Protocol, and a page to try it."""
-    from fmx.runtime.server import run
+    from fmx.server import listener
 
-    classifier = run.Classifier(model, **settings)
-    run.serve(classifier, host, port, api_key=api_key, allow_anonymous=allow_anonymous, limits=Limits(**limits))
+    classifier = listener.Classifier(model, **settings)
+    listener.serve(classifier, host, port, api_key=api_key, allow_anonymous=allow_anonymous, limits=Limits(**limits))

@@ -56,9 +56,9 @@ def _settings(width: str, size: str, **more: options.Decorator) -> options.Decor
 @options.as_json
 def train(data: Path | None, settings: dict[str, Any], labels: Path | None, output: Path | None, as_json: bool) -> None:
     """Train a classifier. The same command resumes a run that was stopped."""
-    from fmx.models.training import run
+    from fmx.training import fitting
 
-    result = run.train(data, output, run.TrainSettings(**settings), labels)
+    result = fitting.train(data, output, fitting.TrainSettings(**settings), labels)
     last = result.history[-1]
     if as_json:
         emit({"checkpoint": result.checkpoint, "curves": result.curves, **asdict(last)})
@@ -79,7 +79,7 @@ def distill(
     data: Path, model: Path | None, settings: dict[str, Any], max_drop: float, output: Path | None, as_json: bool
 ) -> None:
     """Train a small GoogLeNet on a model's outputs, then export and optimize it."""
-    from fmx.export import distillation
+    from fmx.optimizer import distillation
 
     result = distillation.distill(
         data, model, output or distillation.DEFAULT_STUDENT, replace(distillation.STUDENT, **settings), max_drop

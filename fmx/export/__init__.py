@@ -1,1 +1,1 @@
-"""PyTorch to ONNX, then ONNX to ONNX."""
+"""From PyTorch to a verified model file."""

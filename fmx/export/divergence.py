@@ -7,9 +7,9 @@ import onnx_ir as ir
 import torch
 from torch import fx, nn
 
-from fmx.export import graphs
-from fmx.export.probe import Probe
 from fmx.export.tracing import trace
+from fmx.graph import graphs
+from fmx.graph.probe import Probe
 from fmx.runtime.model_file import ModelFile
 
 # Of a layer's largest value. The strictest is tried last, so that rounding is not blamed while a real fault waits.

@@ -9,24 +9,24 @@ from pathlib import Path
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from fmx.export.packing import pack
+from fmx.core.card import Card, Source, Target
+from fmx.core.errors import FmxError, first_line
+from fmx.core.files import StrPath, check_writable, write_atomically
+from fmx.core.progress import log
+from fmx.data.data_folders import open_dataset
+from fmx.data.datasets import Dataset
+from fmx.data.labels import Labels, check_label_count, numbered, read_labels
 from fmx.export.parity import Parity, compare
-from fmx.export.passes.runner import PassReport
-from fmx.export.simplification import PASSES, clean_up, run_passes
 from fmx.export.tracing import check_exportable, trace
+from fmx.graph.packing import pack
+from fmx.graph.passes.runner import PassReport
+from fmx.graph.simplification import PASSES, clean_up, run_passes
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.builders import own_module
-from fmx.runtime.card import Card, Source, Target
-from fmx.runtime.completion import ONE_SCORE, Recipe, revised
-from fmx.runtime.datasets import Dataset
-from fmx.runtime.errors import FmxError, first_line
+from fmx.runtime.card_overrides import ONE_SCORE, Recipe, revised
+from fmx.runtime.engines.session import Session, open_device
 from fmx.runtime.evaluation import wilson_interval
-from fmx.runtime.files import StrPath, check_writable, write_atomically
-from fmx.runtime.labels import Labels, check_label_count, numbered, read_labels
-from fmx.runtime.layouts import open_dataset
 from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
-from fmx.runtime.progress import log
-from fmx.runtime.session import Session, open_device
 
 
 @dataclass(frozen=True)

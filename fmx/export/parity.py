@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from fmx.core.card import Card
+from fmx.core.errors import FmxError
+from fmx.data.data_folders import SAMPLE, open_dataset
+from fmx.data.datasets import Dataset
 from fmx.export.divergence import first_divergence
-from fmx.runtime.card import Card
-from fmx.runtime.datasets import Dataset
-from fmx.runtime.errors import FmxError
-from fmx.runtime.layouts import SAMPLE, open_dataset
-from fmx.runtime.session import Session
+from fmx.runtime.engines.session import Session
 
 # None of these is the traced batch size.
 _RANDOM_BATCHES = (1, 3)

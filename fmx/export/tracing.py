@@ -14,8 +14,8 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from fmx.export.graphs import IR_VERSION, OPSET
-from fmx.runtime.errors import FmxError, first_line
+from fmx.core.errors import FmxError, first_line
+from fmx.graph.graphs import IR_VERSION, OPSET
 
 TRACED_BATCH = 2
 

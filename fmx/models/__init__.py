@@ -1,1 +1,1 @@
-"""PyTorch architectures, checkpoints and training."""
+"""PyTorch architectures and checkpoints."""

@@ -7,14 +7,14 @@ from typing import Any
 from msgspec.structs import asdict, replace
 from torch import nn
 
+from fmx.core.card import Card, Source
+from fmx.core.errors import FmxError, some
+from fmx.core.files import StrPath, sha256
+from fmx.core.progress import log
+from fmx.data.labels import Labels, read_labels
 from fmx.models import builders, user_code
 from fmx.models.checkpoints import BUNDLED_CHECKPOINT, Checkpoint, read_checkpoint
-from fmx.runtime.card import Card, Source
-from fmx.runtime.completion import Recipe, revised
-from fmx.runtime.errors import FmxError, some
-from fmx.runtime.files import StrPath, sha256
-from fmx.runtime.labels import Labels, read_labels
-from fmx.runtime.progress import log
+from fmx.runtime.card_overrides import Recipe, revised
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fmx.core.errors import FmxError
+from fmx.data.labels import FASHION_MNIST, simplified
 from fmx.models.checkpoints import Checkpoint, Weights, find_weight, load_strictly
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
-from fmx.runtime.errors import FmxError
-from fmx.runtime.labels import FASHION_MNIST, simplified
 
 Options = dict[str, bool | int | float]
 

@@ -13,9 +13,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fmx.runtime.card import CARD_KEY, Card, parse_card
-from fmx.runtime.errors import FmxError, first_line, some
-from fmx.runtime.files import StrPath, existing_file, write_atomically
+from fmx.core.card import CARD_KEY, Card, parse_card
+from fmx.core.errors import FmxError, first_line, some
+from fmx.core.files import StrPath, existing_file, write_atomically
 
 BUNDLED_CHECKPOINT = Path(__file__).parent / "bundled" / "googlenet.safetensors"
 

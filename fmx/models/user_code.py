@@ -13,10 +13,10 @@ from unittest import mock
 
 from torch import nn
 
+from fmx.core.errors import FmxError, first_line
+from fmx.core.files import existing_file
 from fmx.models.builders import Built, input_channels, layer_weights, own_module
 from fmx.models.checkpoints import Checkpoint, Weights, load_strictly
-from fmx.runtime.errors import FmxError, first_line
-from fmx.runtime.files import existing_file
 
 _CLASS_ARGUMENTS = ("num_classes", "n_classes", "classes")
 _CHANNEL_ARGUMENTS = ("in_channels", "in_chans", "num_channels")

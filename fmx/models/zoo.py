@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from fmx.core.errors import FmxError, first_line, some
 from fmx.models.builders import Built, Options
 from fmx.models.checkpoints import Checkpoint, find_weight, load_strictly
-from fmx.runtime.errors import FmxError, first_line, some
 
 _AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")
 _IMAGENET_CLASSES = 1000

@@ -1,1 +1,1 @@
-"""Everything that runs a model file. Nothing here imports torch or onnx."""
+"""Running a model file. Nothing here imports torch or onnx."""

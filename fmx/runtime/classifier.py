@@ -11,18 +11,18 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from fmx.runtime.completion import Recipe, complete_card
-from fmx.runtime.errors import FmxError, ImageError
-from fmx.runtime.files import StrPath
-from fmx.runtime.images import Picture
-from fmx.runtime.labels import Labels, check_label_count
+from fmx.core.errors import FmxError, ImageError
+from fmx.core.files import StrPath
+from fmx.core.progress import log
+from fmx.data.images import Picture
+from fmx.data.labels import Labels, check_label_count
+from fmx.data.preprocess import prepare, to_tensor
+from fmx.runtime.bulk_settings import plan_for
+from fmx.runtime.card_overrides import Recipe, complete_card
+from fmx.runtime.decoding_lock import Turnstile
+from fmx.runtime.engines.session import open_device, open_file
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.plans import plan_for
-from fmx.runtime.pool import SessionPool
-from fmx.runtime.preprocess import prepare, to_tensor
-from fmx.runtime.progress import log
-from fmx.runtime.session import open_device, open_file
-from fmx.runtime.turnstile import Turnstile
+from fmx.runtime.parallel_sessions import SessionPool
 
 
 class Score(msgspec.Struct, frozen=True):

@@ -11,12 +11,12 @@ from unittest import mock
 import msgspec
 import numpy as np
 
-from fmx.runtime.card import Card
+from fmx.core.card import Card
+from fmx.core.errors import FmxError, first_line
+from fmx.core.machine import usable_cpus
+from fmx.core.progress import log
 from fmx.runtime.classifier import Classifier, Outcome, Prediction
-from fmx.runtime.errors import FmxError, first_line
-from fmx.runtime.machine import usable_cpus
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.progress import log
 
 _PATHS_PER_TASK = 256
 _IN_TRANSIT = tuple[Prediction | None, str | None, bool]

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fmx.runtime.errors import FmxError
+from fmx.core.errors import FmxError
+from fmx.runtime.engines.providers import PROVIDERS
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.providers import PROVIDERS
-from fmx.runtime.session import Session
 
 # A serialized ONNX graph of one 1x1 convolution; tests/runtime/test_devices.py builds the same bytes.
 ONE_CONVOLUTION = bytes.fromhex(

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fmx.core.errors import FmxError
+from fmx.core.files import StrPath
+from fmx.core.progress import progress_bar
+from fmx.data.data_folders import open_dataset
 from fmx.runtime.classifier import Classifier
-from fmx.runtime.errors import FmxError
-from fmx.runtime.files import StrPath
-from fmx.runtime.layouts import open_dataset
-from fmx.runtime.progress import progress_bar
 
 _MISTAKES_KEPT = 24
 

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 import onnxruntime as ort
 
-from fmx.runtime.card import CARD_KEY, Card, parse_card
-from fmx.runtime.errors import FmxError, first_line
-from fmx.runtime.files import ARTIFACTS, StrPath, existing_file
-from fmx.runtime.wheels import check_single_wheel
+from fmx.core.card import CARD_KEY, Card, parse_card
+from fmx.core.errors import FmxError, first_line
+from fmx.core.files import ARTIFACTS, StrPath, existing_file
+from fmx.runtime.engines.wheels import check_single_wheel
 
 DEFAULT_MODEL = ARTIFACTS / "model.onnx"
 EDGE_MODEL = Path(__file__).parent / "bundled" / "edge.onnx"

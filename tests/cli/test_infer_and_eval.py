@@ -88,8 +88,8 @@ def test_the_runtime_loads_no_heavy_library_and_turns_telemetry_off(colours):
 
 def test_a_missing_extra_prints_the_pip_line(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    monkeypatch.delitem(sys.modules, "fmx.runtime.server.run", raising=False)
-    monkeypatch.delattr("fmx.runtime.server.run", raising=False)
+    monkeypatch.delitem(sys.modules, "fmx.server.listener", raising=False)
+    monkeypatch.delattr("fmx.server.listener", raising=False)
     cli("serve").assert_fails("pip install", "[serve]")
 
 

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 import fmx
+from fmx.data.data_folders import SAMPLE
+from fmx.data.labels import FASHION_MNIST
 from fmx.export.parity import compare
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.googlenet import Inception
 from fmx.models.resnet import ResidualBlock
-from fmx.runtime.labels import FASHION_MNIST
-from fmx.runtime.layouts import SAMPLE
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.session import Session
 from tests.helpers import ROOT, SMALL_RECIPE, sample
 
 

@@ -10,12 +10,12 @@ import torchvision
 from PIL import Image
 
 import fmx
-from fmx.export import graphs
-from fmx.export.layer_table import flops
-from fmx.export.pruning.channels import map_channels
-from fmx.export.pruning.pruner import Pruner
-from fmx.export.simplification import PLAIN_BRANCHES, run_passes
+from fmx.graph import graphs
+from fmx.graph.channels import map_channels
+from fmx.graph.layer_table import flops
+from fmx.graph.simplification import PLAIN_BRANCHES, run_passes
 from fmx.models.googlenet import GoogLeNet
+from fmx.optimizer.techniques.pruning.pruner import Pruner
 from tests.helpers import run, sample
 
 pytestmark = pytest.mark.zoo

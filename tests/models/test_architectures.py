@@ -8,10 +8,10 @@ import torch
 import torchvision
 from torch import nn
 
+from fmx.core.errors import FmxError
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResidualBlock
-from fmx.runtime.errors import FmxError
 
 UNIT = {"size": 8, "mean": (0,), "std": (1,)}
 USER_CODE = """

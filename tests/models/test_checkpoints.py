@@ -7,10 +7,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from fmx.core.card import Card, Source
+from fmx.core.errors import FmxError
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.checkpoints import load_strictly, read_checkpoint, write_checkpoint
-from fmx.runtime.card import Card, Source
-from fmx.runtime.errors import FmxError
 
 WEIGHTS = {"weight": torch.tensor([[0.5, -2.0]]), "bias": torch.tensor([0.25])}
 

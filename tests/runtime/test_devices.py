@@ -7,12 +7,12 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from fmx.runtime import providers
-from fmx.runtime.bound_buffers import BoundBuffers
+from fmx.core.machine import cpu_quotas
 from fmx.runtime.doctor import ONE_CONVOLUTION
-from fmx.runtime.machine import cpu_quotas
+from fmx.runtime.engines import providers
+from fmx.runtime.engines.bound_buffers import BoundBuffers
+from fmx.runtime.engines.session import Session
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.session import Session
 from tests.helpers import save_colour_model, swatch
 
 cpu_wheel_only = pytest.mark.skipif("CUDAExecutionProvider" in ort.get_available_providers(), reason="a GPU wheel")

@@ -1,0 +1,49 @@
+"""Finding the pictures in folders."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from fmx.core.errors import FmxError
+from fmx.core.files import StrPath
+from fmx.data.images import looks_like_image
+
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
+
+
+def find_images(paths: Iterable[StrPath]) -> Iterator[str]:
+    """Yield named files as they are, and the pictures under named folders in sorted order."""
+    for path in (os.fspath(each) for each in paths):
+        if os.path.isdir(path):
+            yield from _walk(path, frozenset())
+        else:
+            yield path
+
+
+def check_not_data(path: StrPath) -> None:
+    """Refuse to write a report over a picture or a file of labels, which a data folder may have supplied."""
+    name = os.path.basename(os.path.realpath(path)).lower()
+    is_data = name in ("labels.csv", "labels.txt") or "-ubyte" in name
+    if os.path.isfile(path) and (is_data or looks_like_image(os.fspath(path))):
+        raise FmxError(f"{path} holds pictures or labels; choose another output path")
+
+
+def visible_names(folder: StrPath) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if not name.startswith(".") and name not in _SYSTEM_FOLDERS)
+
+
+def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link that loops
+        return
+    try:
+        names = visible_names(folder)
+    except OSError:
+        yield folder  # reading it reports the cause, and the other files still get answers
+        return
+    for name in names:
+        path = os.path.join(folder, name)
+        if os.path.isfile(path) or not os.path.exists(path):  # never a pipe or a device, which could block
+            if looks_like_image(path):
+                yield path
+        elif os.path.isdir(path):
+            yield from _walk(path, ancestors | {real})

@@ -1,0 +1,71 @@
+"""The one path from a picture to a model's input, for training, calibration, evaluation, inference and serving."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from fmx.core.card import Preprocessing
+from fmx.data.garment import backdrop_for, frame_garment
+from fmx.data.images import MAX_PIXELS, Picture, read_image
+
+_MAX_ENLARGED_ASPECT = 16
+_MIN_DECODED_SIDE = 320  # a garment may fill only part of the picture
+
+
+class Fitted(NamedTuple):
+    pixels: np.ndarray  # uint8 HxW or HxWx3: what the model sees
+    reframed: bool
+
+
+def decode(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    # Decoding a JPEG at twice the final size leaves the antialiasing to the training filter.
+    min_side = max(_MIN_DECODED_SIDE, int(2 * max(recipe.size) / recipe.crop))
+
+    def background(cutout: Image.Image) -> int:
+        return backdrop_for(cutout, recipe.background) if recipe.garment else recipe.background
+
+    return read_image(picture, "L" if recipe.channels == 1 else "RGB", background, min_side, max_pixels)
+
+
+def fit(image: Image.Image, recipe: Preprocessing) -> Fitted:
+    framed = frame_garment(image) if recipe.garment else None
+    return Fitted(np.asarray(_resize_and_crop(framed or image, recipe)), framed is not None)
+
+
+def prepare(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Fitted:
+    return fit(decode(picture, recipe, max_pixels), recipe)
+
+
+def to_tensor(pixels: Sequence[np.ndarray], recipe: Preprocessing) -> np.ndarray:
+    """Stack fitted pictures into a normalised float32 NCHW batch."""
+    batch = np.empty((len(pixels), *recipe.shape), np.float32)
+    for slot, picture in zip(batch, pixels, strict=True):
+        slot[...] = picture if picture.ndim == 2 else picture.transpose(2, 0, 1)
+    batch /= 255
+    if any(recipe.mean):
+        batch -= np.array(recipe.mean, np.float32)[:, None, None]
+    if any(value != 1 for value in recipe.std):
+        batch /= np.array(recipe.std, np.float32)[:, None, None]
+    return batch
+
+
+def _resize_and_crop(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+    """Resize and crop with the rounding of torchvision and timm, so that the pixels equal theirs."""
+    height, width = recipe.size
+    resample = Image.Resampling[recipe.filter.upper()]
+    full_height, full_width = (int(side / recipe.crop + 1e-6) for side in recipe.size)
+    if recipe.resize == "short-side":
+        if image.width * full_height <= image.height * full_width:
+            full_height = full_width * image.height // image.width
+        else:
+            full_width = full_height * image.width // image.height
+    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    box = (left, top, left + width, top + height)
+    if full_width * full_height > _MAX_ENLARGED_ASPECT * width * height:
+        # A thin strip would be enlarged to gigabytes before its crop.
+        x, y = image.width / full_width, image.height / full_height
+        return image.resize((width, height), resample, (left * x, top * y, box[2] * x, box[3] * y))
+    resized = image.resize((full_width, full_height), resample)
+    return resized if resized.size == (width, height) else resized.crop(box)

@@ -1,0 +1,1 @@
+"""ONNX graphs: what their operators do, and how to inspect, rewrite and run parts of them."""

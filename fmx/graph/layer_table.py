@@ -1,0 +1,149 @@
+"""A graph as a table of layers, with its Inception and residual blocks found by their structure."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import onnx_ir as ir
+
+from fmx.core.card import Card
+from fmx.core.files import StrPath
+from fmx.graph import graphs
+from fmx.runtime.model_file import Layer, ModelFile
+
+_PLUMBING = ("QuantizeLinear", "DequantizeLinear", "Cast")
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    kind: str  # "concat" or "residual"
+    branches: tuple[tuple[int, ...], ...]
+    shape: tuple[int, ...]
+    join: str  # the layer that joins the branches
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    card: Card | None
+    size_bytes: int
+    layers: list[Layer]
+    blocks: list[Block]
+
+    @property
+    def parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers)
+
+    @property
+    def flops(self) -> int:
+        return sum(layer.flops for layer in self.layers)
+
+
+def inspect(model: StrPath | None = None) -> Inspection:
+    """Describe a model file. FLOPs count two for each multiply-add of a convolution or matrix product, per picture."""
+    file = ModelFile(model)
+    graph = graphs.tidy(graphs.deserialize(file.content))
+    return Inspection(str(file.path), file.card, len(file.content), *describe(graph))
+
+
+def describe(model: ir.Model) -> tuple[list[Layer], list[Block]]:
+    flowing = _flowing_values(model.graph)
+    nodes = [node for node in model.graph if node.outputs[0] in flowing]
+    blocks, membership = _find_blocks(model.graph, nodes, flowing)
+    counted: set[ir.Value] = set()
+    layers = []
+    for node in nodes:
+        if graphs.is_op(node, *_PLUMBING):
+            continue
+        stored = {_stored(value) for value in graphs.operands(node) if value not in flowing and _is_float(value)}
+        is_learned = not graphs.is_op(node, "Clip", "Pow", "Resize", "Pad")
+        parameters = sum(v.const_value.size for v in stored - counted if v.const_value is not None) if is_learned else 0
+        counted |= stored
+        name, shape = graphs.name_of(node), graphs.sizes(node.outputs[0])
+        layers.append(
+            Layer(name, node.op_type, shape, parameters, flops(node), membership.get(node, ""), _aliases(node))
+        )
+    return layers, blocks
+
+
+def flops(node: ir.Node) -> int:
+    if not graphs.is_op(node, *_WEIGHTED):
+        return 0
+    source, weight, output = graphs.operand(node), graphs.operand(node, 1), node.outputs[0]
+    if graphs.is_op(node, "Conv", "ConvTranspose"):
+        values = graphs.sizes(output if node.op_type == "Conv" else source)
+        return 2 * math.prod(values) * math.prod(graphs.sizes(weight))
+    return 2 * math.prod(graphs.sizes(output)) * math.prod(graphs.sizes(source)[-1:])
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _flowing_values(graph: ir.Graph) -> set[ir.Value]:
+    """Return the values that depend on the picture, as opposed to weights and shapes."""
+    flowing = {value for value in graph.inputs if not value.is_initializer()}
+    for node in graph:
+        if not graphs.is_op(node, "Shape") and flowing.intersection(node.inputs):
+            flowing.update(node.outputs)
+    return flowing
+
+
+def _stored(value: ir.Value) -> ir.Value:
+    producer = value.producer()
+    return _stored(graphs.operand(producer)) if producer and graphs.is_op(producer, *_PLUMBING) else value
+
+
+def _aliases(node: ir.Node) -> tuple[str, ...]:
+    """ONNX Runtime names a fused kernel after its last value: here, or after the activation that follows."""
+    names = [graphs.name_of(node.outputs[0])]
+    follower = graphs.sole_consumer(node.outputs[0])
+    if follower and graphs.is_op(node, *_WEIGHTED) and graphs.is_op(follower, "Relu", "Clip", "HardSwish", "Sigmoid"):
+        names.append(graphs.name_of(follower.outputs[0]))
+    return tuple(names)
+
+
+def _find_blocks(
+    graph: ir.Graph, nodes: list[ir.Node], flowing: set[ir.Value]
+) -> tuple[list[Block], dict[ir.Node, str]]:
+    """A block is what lies between a Concat or Add and the nearest value that all its inputs come through."""
+    order = dict.fromkeys(graph.inputs, 0)
+    dominator: dict[ir.Value, ir.Value] = {}
+
+    def meet(a: ir.Value, b: ir.Value) -> ir.Value:
+        while a is not b:
+            a, b = (dominator[a], b) if order[a] > order[b] else (a, dominator[b])
+        return a
+
+    blocks: list[Block] = []
+    membership: dict[ir.Node, str] = {}
+    for node in nodes:
+        inputs = [value for value in graphs.operands(node) if value in flowing]
+        fork = reduce(meet, inputs)
+        for value in node.outputs:
+            order[value], dominator[value] = len(order), fork
+        if len(inputs) < 2 or not (
+            graphs.is_op(node, "Add") or (graphs.is_op(node, "Concat") and graphs.on_channels(node))
+        ):
+            continue
+        members = _between(fork, node, flowing)
+        if any(graphs.is_op(member, *_WEIGHTED) for member in members):
+            name = graphs.name_of(node).replace(f"/{node.op_type}", "")
+            kind = "concat" if node.op_type == "Concat" else "residual"
+            shapes = tuple(map(graphs.sizes, inputs))
+            blocks.append(Block(name, kind, shapes, graphs.sizes(node.outputs[0]), graphs.name_of(node)))
+            membership |= {member: name for member in members if member not in membership}
+    return blocks, membership
+
+
+def _between(fork: ir.Value, join: ir.Node, flowing: set[ir.Value]) -> set[ir.Node]:
+    members, pending = {join}, [join]
+    while pending:
+        for value in graphs.operands(pending.pop()):
+            producer = value.producer()
+            if value is not fork and value in flowing and producer is not None and producer not in members:
+                members.add(producer)
+                pending.append(producer)
+    return members

@@ -1,0 +1,1 @@
+"""The ways to make a model faster. `search.TECHNIQUES` orders them."""

@@ -1,0 +1,105 @@
+"""What the activations look like on calibration pictures.
+
+One pass serves every range method, the rounding of weights and the ranking of sensitive layers. ONNX Runtime's
+calibrators each make a pass of their own, and its histogram ones hold every activation in memory.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from fmx.graph import graphs
+from fmx.graph.channels import is_dense
+from fmx.graph.probe import Probe, sample_positions
+
+# A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
+# shows, by a factor that depends on the network, so the search tries several.
+RANGE_METHODS = {"light clipping": 16.0, "min-max": np.inf, "least squares": 1.0}
+
+_BINS_PER_OCTAVE = 8
+_MAGNITUDES = 2.0 ** (np.arange(-320, 320) / _BINS_PER_OCTAVE)
+_DEEPEST_CLIP = 1 / 4  # of the peak
+_SAMPLED_POSITIONS = 64  # of each picture, for the covariance
+_MAX_COVARIANCE_WIDTH = 4096
+
+
+class Activation:
+    """Running statistics of one value."""
+
+    def __init__(self, with_covariance: bool = False) -> None:
+        self.low = self.high = 0.0
+        self.channel_peaks = np.zeros(1)
+        self._scatter = np.zeros((1, 1), np.float32) if with_covariance else None
+        self._scatter_rows = 0
+        self._sums = np.zeros((2, 1))  # of each channel's values, and of their squares
+        self._positions = self._nonzero = 0
+        self._tail = np.zeros(len(_MAGNITUDES))  # how many values have each large magnitude
+
+    def add(self, values: np.ndarray) -> None:
+        """Take in an array of pictures, channels and positions."""
+        self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        self._sums = self._sums + np.stack([np.einsum("ncp->c", values), np.einsum("ncp,ncp->c", values, values)])
+        self._positions += values.shape[0] * values.shape[2]
+        magnitudes = np.abs(values) if self.low < 0 else values
+        self.channel_peaks = np.maximum(self.channel_peaks, magnitudes.max(axis=(0, 2)))
+        if self._scatter is not None and values.shape[1] <= _MAX_COVARIANCE_WIDTH:
+            rows = sample_positions(values, _SAMPLED_POSITIONS, np.random.default_rng(self._positions))
+            rows = rows - rows.mean(axis=0)
+            self._scatter, self._scatter_rows = self._scatter + rows.T @ rows, self._scatter_rows + len(rows)
+        self._nonzero += int(np.count_nonzero(magnitudes > 0))
+        tail = magnitudes[magnitudes > _DEEPEST_CLIP * self.peak]
+        bins = (np.log2(tail / _MAGNITUDES[0]) * _BINS_PER_OCTAVE).round().clip(0, len(_MAGNITUDES) - 1)
+        self._tail += np.bincount(bins.astype(np.intp), minlength=len(_MAGNITUDES))
+
+    @property
+    def peak(self) -> float:
+        return max(self.high, -self.low)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._sums[0] / self._positions
+
+    @property
+    def variance(self) -> np.ndarray:
+        return np.maximum(self._sums[1] / self._positions - self.mean**2, 0)
+
+    @property
+    def covariance(self) -> np.ndarray | None:
+        """Of the channels, with added noise: from few rows, they look more predictable than they are."""
+        if self._scatter is None or not self._scatter_rows:
+            return None
+        covariance, width = self._scatter.astype(float) / self._scatter_rows, len(self._scatter)
+        noise = (0.01 + 0.1 * width / self._scatter_rows) * np.trace(covariance) / width + 1e-30
+        return covariance + noise * np.eye(width)
+
+    def range(self, method: str) -> tuple[float, float]:
+        if np.isinf(RANGE_METHODS[method]):
+            return self.low, self.high
+        limits = self.peak * np.linspace(_DEEPEST_CLIP, 1, 25)
+        lows, highs = np.maximum(self.low, -limits), np.minimum(self.high, limits)
+        clipping = (np.minimum(_MAGNITUDES, self.peak) - limits[:, None]).clip(0) ** 2 @ self._tail
+        rounding = self._nonzero * ((highs - lows) / 255) ** 2 / 12
+        best = np.argmin(RANGE_METHODS[method] * clipping + rounding)
+        return float(lows[best]), float(highs[best])
+
+
+def fused_output(value: ir.Value) -> ir.Value:
+    """Return the value after the Relu or Clip that an INT8 kernel applies along with its own rounding."""
+    follower = graphs.sole_consumer(value)
+    return follower.outputs[0] if follower and graphs.is_op(follower, "Relu", "Clip") else value
+
+
+def observe(
+    model: ir.Model, batches: Iterable[np.ndarray], threads: int, covariances: bool = True
+) -> dict[str, Activation]:
+    """Return statistics for every float value, by name. The batches must all have one size."""
+    values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
+    probe = Probe(model, values, threads=threads)
+    mixed = {graphs.operand(node) for node in model.graph if covariances and is_dense(node)}
+    activations = {graphs.name_of(value): Activation(value in mixed) for value in (*model.graph.inputs, *values)}
+    for batch in batches:
+        for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
+            is_batch = array.ndim > 1 and len(array) == len(batch)
+            activations[name].add(array.reshape(*array.shape[:2], -1) if is_batch else array.reshape(1, 1, -1))
+    return activations

@@ -1,0 +1,73 @@
+"""The pruning pipeline: survey and weigh once; then choose, cut and refit for each wanted speedup."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from fmx.graph import graphs
+from fmx.graph.channels import ChannelMap
+from fmx.graph.passes import stride_before_pool
+from fmx.graph.passes.runner import run_pass
+from fmx.optimizer.techniques.pruning.max_pool_thinning import (
+    Thinning,
+    best_thinnings,
+    shortened,
+    thin_pool,
+    weigh_thinnings,
+)
+from fmx.optimizer.techniques.pruning.refit import refit
+from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking
+from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
+from fmx.optimizer.techniques.pruning.surgery import cut
+from fmx.optimizer.techniques.pruning.survey import survey
+
+_SENSITIVITY_BATCHES, _POOL_BATCHES = 24, 10
+# What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
+_VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0
+_THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
+
+
+class Pruner:
+    def __init__(
+        self,
+        model: ir.Model,
+        channels: ChannelMap,
+        batches: Sequence[np.ndarray],
+        layer_milliseconds: Mapping[str, float],
+        threads: int,
+    ) -> None:
+        self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
+        self._milliseconds = layer_milliseconds
+        self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
+        self._survey = survey(model, channels, batches, threads)
+        self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
+        self._rankings = cache(self._rank)
+
+    @property
+    def greatest_speedup(self) -> float:
+        return self._rankings(frozenset()).greatest_speedup
+
+    def prune(self, speedup: float) -> ir.Model:
+        unthinned = self._rankings(frozenset())
+        thinnings = best_thinnings(self._thinnings, lambda chosen: unthinned.loss_at(speedup / self._gain(chosen)))
+        ranking, rest = self._rankings(thinnings), max(1, speedup / self._gain(thinnings))
+        kept = ranking.keep_for(rest)
+        pruned = cut(self._model, self._channels, self._survey.moments, kept)
+        for each in thinnings:
+            thin_pool(pruned, each.pool, each.axis)
+        outputs = {graphs.name_of(node): graphs.name_of(node.outputs[0]) for node in pruned.graph}
+        columns = {layer: self._channels.indices(outputs[layer], kept) for layer in self._survey.targets}
+        shares, price = ranking.cost.time_shares(kept), _VARIANCE_PER_TIME * (min(rest, _STEEPEST) - 1)
+        worth = {layer: price * share for layer, share in shares.items() if share > _THINNED_SHARE}
+        refit(pruned, self._survey, columns, worth, self._batches, self._threads)
+        run_pass(pruned, stride_before_pool.rewrite)
+        return graphs.tidy(pruned)
+
+    def _rank(self, thinnings: frozenset[Thinning]) -> Ranking:
+        cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
+        return Ranking(self._channels, self._survey.moments, self._matrices, cost)
+
+    def _gain(self, thinnings: Collection[Thinning]) -> float:
+        return sum(self._milliseconds.values()) / sum(shortened(self._milliseconds, thinnings).values())

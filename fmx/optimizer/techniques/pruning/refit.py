@@ -1,0 +1,86 @@
+"""Refitting a pruned network, layer by layer, from its own inputs to the original's outputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fmx.graph import graphs
+from fmx.graph.channels import is_dense
+from fmx.graph.probe import Probe
+from fmx.optimizer.techniques.pruning.stages import patches
+from fmx.optimizer.techniques.pruning.survey import MAX_UNKNOWNS, NOISE, Survey
+from fmx.optimizer.techniques.pruning.taps import thin
+
+_RELU_ROUNDS = 4
+
+
+def refit(
+    model: ir.Model,
+    survey: Survey,
+    kept_outputs: Mapping[str, np.ndarray],
+    worth: Mapping[str, float],
+    batches: Sequence[np.ndarray],
+    threads: int,
+) -> None:
+    """Going in order lets each layer make up for the errors of those before it. Layers in `worth` may lose taps."""
+    nodes = {graphs.name_of(node): node for node in model.graph}
+    values = ir.convenience.create_value_mapping(model.graph)
+    frontiers: list[dict[str, np.ndarray]] = []
+    known: Sequence[str] = ()
+    for stage in survey.stages:
+        if frontiers:
+            fresh = [values[name] for name in stage.frontier if name not in known]
+            advance = Probe(model, fresh, [values[name] for name in known], threads)
+            for number, frontier in enumerate(frontiers):
+                both = frontier | advance(frontier)
+                frontiers[number] = {name: both[name] for name in stage.frontier}
+        known = stage.frontier
+        if len(frontiers) < stage.batches:  # the values are smaller by now, so more pictures fit
+            from_start = Probe(model, [values[name] for name in stage.frontier], threads=threads)
+            frontiers += [from_start(batches[number]) for number in range(len(frontiers), stage.batches)]
+        for name in filter(survey.samplers.__contains__, stage.layers):
+            node, sampler = nodes[name], survey.samplers[name]
+            source = graphs.name_of(graphs.operand(node))
+            rows = np.concatenate([sampler.take(patches(node, each[source]), n) for n, each in enumerate(frontiers)])
+            _fit(node, rows, survey.targets[name].take(kept_outputs[name], axis=1), worth.get(name, 0.0))
+
+
+def refit_classifier(model: ir.Model, batches: Iterable[np.ndarray], logits: np.ndarray, threads: int) -> None:
+    """Refit the float linear layer that ends a finished graph, if there is one.
+
+    A picture gives a convolution many rows to fit, but this layer only one, so it gains from more pictures.
+    """
+    node = model.graph.outputs[0].producer()
+    if node and node.op_type == "Gemm" and is_dense(node) and graphs.weights(node)[0].shape[1] <= MAX_UNKNOWNS:
+        features = Probe(model, [graphs.operand(node)], threads=threads)
+        rows = np.concatenate([each for batch in batches for each in features(batch).values()])
+        _fit(node, rows, logits, noise=1e-6)  # these rows have their rounding noise already
+
+
+def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float = 0.0, noise: float = NOISE) -> None:
+    """Solve a ridge regression. Where rows are scarce, it leans on the weights that the layer has now."""
+    mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
+    rows -= mean
+    gram = (rows.T @ rows).astype(np.float64)
+    energy = np.trace(gram) / len(gram) + 1e-30
+    pull = 0.02 * energy * (rows.shape[1] / len(rows)) ** 2
+    gram[np.diag_indices_from(gram)] += noise * energy + pull
+    if worth and node.op_type == "Conv":
+        kept = thin(node, gram, rows.T @ targets, worth)
+        rows, mean, gram = rows.take(kept, axis=1), mean[kept], gram[np.ix_(kept, kept)]
+    weight, _ = graphs.weights(node)
+    inverse = np.linalg.inv(gram)  # not by SciPy, whose BLAS threads would fight NumPy's
+    prior = pull * weight.reshape(len(weight), -1).T
+
+    # Under a Relu, any negative output is as good as another, so those targets follow the fit down.
+    rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(node.outputs[0]), "Relu") else 1
+    goal, highest, lowest = targets, np.maximum(targets, 0), np.where(targets > 0, targets, -np.inf)
+    for remaining in reversed(range(rounds)):
+        offset = goal.mean(axis=0, dtype=np.float64).astype(np.float32)
+        solution = (inverse @ (rows.T @ goal + prior)).astype(np.float32)
+        if remaining:
+            goal = rows @ solution
+            goal += offset
+            goal.clip(lowest, highest, out=goal)
+    graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)

@@ -1,0 +1,128 @@
+"""Ordering all channels by the loss that removing them causes, per unit of time that it saves."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+from scipy.linalg.blas import dger
+
+from fmx.graph import graphs
+from fmx.graph.channels import BLOCK, ChannelMap, Kept, is_dense
+from fmx.optimizer.techniques.pruning.surgery import Moments
+
+
+class CostModel:
+    """Scales each layer's measured time by the shares of its input and output channels that remain."""
+
+    def __init__(self, model: ir.Model, channels: ChannelMap, milliseconds: Mapping[str, float]) -> None:
+        nodes = [node for node in model.graph if node.name in milliseconds]
+        self._names, self._groups = [graphs.name_of(node) for node in nodes], channels.prunable
+        self._ms = np.array([milliseconds[name] for name in self._names])
+        self._fixed_ms = sum(milliseconds.values()) - self._ms.sum()
+        self._widths = np.array([channels.widths[group] for group in channels.prunable])
+
+        def shares(value: ir.Value) -> np.ndarray:
+            name = graphs.name_of(value)
+            return np.array([channels.layouts[name].count(g) for g in channels.prunable]) / max(1, channels.width(name))
+
+        self._outputs = np.array([shares(node.outputs[0]) for node in nodes])
+        self._inputs = np.array(
+            [shares(graphs.operand(node)) if is_dense(node) else 0 * self._widths for node in nodes]
+        )
+
+    def total(self, counts: np.ndarray) -> float:
+        inputs, outputs = self._remaining(counts)
+        return float(self._fixed_ms + (self._ms * inputs * outputs).sum())
+
+    def time_shares(self, kept: Kept) -> dict[str, float]:
+        """Return each layer's share of the pruned network's time."""
+        counts = np.array([len(kept.get(g, range(width))) for g, width in zip(self._groups, self._widths, strict=True)])
+        inputs, outputs = self._remaining(counts)
+        return dict(zip(self._names, (self._ms * inputs * outputs / self.total(counts)).tolist(), strict=True))
+
+    def per_channel(self, counts: np.ndarray) -> np.ndarray:
+        inputs, outputs = self._remaining(counts)
+        return (self._ms * outputs) @ self._inputs + (self._ms * inputs) @ self._outputs + 1e-12
+
+    def _remaining(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        removed = self._widths - counts
+        return 1 - self._inputs @ removed, 1 - self._outputs @ removed
+
+
+class _Elimination:
+    """Backward elimination on one value, where the remaining channels stand in for each removed one."""
+
+    def __init__(self, moments: Moments, matrix: np.ndarray) -> None:
+        self._precision = np.asfortranarray(np.linalg.inv(moments.covariance))
+        self._matrix = np.array(matrix, order="F")
+        self.losses = self._losses()
+
+    def remove(self, channel: int) -> None:
+        column = self._precision[:, channel].copy()
+        stand_in = column / column[channel]
+        dger(-1.0, column, stand_in, a=self._precision, overwrite_a=True)
+        dger(-1.0, self._matrix[:, channel].copy(), stand_in, a=self._matrix, overwrite_a=True)
+        self.losses = self._losses()
+
+    def _losses(self) -> np.ndarray:
+        return np.einsum("oc,oc->c", self._matrix, self._matrix) / np.maximum(np.diag(self._precision), 1e-300)
+
+
+class Ranking:
+    """The greedy order of removal, from the whole network down to one block of channels per layer."""
+
+    def __init__(
+        self, channels: ChannelMap, moments: Mapping[str, Moments], matrices: Mapping[str, np.ndarray], cost: CostModel
+    ) -> None:
+        self._groups, self.cost = channels.prunable, cost
+        self._widths = np.array([channels.widths[group] for group in self._groups])
+        self._removed: list[list[int]] = [[] for _ in self._groups]
+        self._steps = [self._widths]  # the channel counts after each removal, in whole blocks
+        self._losses = [0.0]  # by step: the sum so far
+
+        values = {name: _Elimination(moments[name], matrices[name]) for name in channels.readers}
+        places = [
+            [(name, at) for name in values for g, at in channels.offsets(name) if g == group] for group in self._groups
+        ]
+
+        def cheapest(index: int) -> tuple[float, int]:
+            width = self._widths[index]
+            losses = sum((values[name].losses[at : at + width] for name, at in places[index]), np.zeros(width))
+            losses[self._removed[index]] = np.inf
+            return float(losses.min()), int(losses.argmin())
+
+        neighbours = [[i for i, other in enumerate(places) if dict(own).keys() & dict(other).keys()] for own in places]
+        offers, counts, lost = [cheapest(index) for index in range(len(places))], self._widths.copy(), 0.0
+        while (open_groups := np.flatnonzero(counts > BLOCK)).size:
+            prices = np.array([loss for loss, _ in offers]) / cost.per_channel(counts)
+            index = int(open_groups[prices[open_groups].argmin()])
+            lost, channel = lost + offers[index][0], offers[index][1]
+            self._removed[index].append(channel)
+            counts[index] -= 1
+            for name, at in places[index]:
+                values[name].remove(at + channel)
+            for other in {index, *neighbours[index]}:
+                offers[other] = cheapest(other)
+            rounded = np.where(
+                counts < self._widths, np.minimum(self._widths, (counts + BLOCK // 2) // BLOCK * BLOCK), counts
+            )
+            if (rounded != self._steps[-1]).any():
+                self._steps.append(rounded)
+                self._losses.append(lost)
+        self._speedups = [cost.total(self._widths) / cost.total(step) for step in self._steps]
+
+    @property
+    def greatest_speedup(self) -> float:
+        return self._speedups[-1]
+
+    def loss_at(self, speedup: float) -> float:
+        return float(np.interp(speedup, self._speedups, self._losses))
+
+    def keep_for(self, speedup: float) -> Kept:
+        """Return the channels to keep for this estimated speedup."""
+        counts = self._steps[next((step for step, each in enumerate(self._speedups) if each >= speedup), -1)]
+        return {
+            group: np.setdiff1d(np.arange(width), removed[: width - count])
+            for group, width, count, removed in zip(self._groups, self._widths, counts, self._removed, strict=True)
+            if count < width
+        }

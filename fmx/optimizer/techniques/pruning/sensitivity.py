@@ -1,0 +1,34 @@
+"""How much an error in each value matters to the logits."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+import scipy.linalg
+
+from fmx.graph.channels import ChannelMap
+from fmx.optimizer.techniques.pruning.gradients import Gradients
+
+_FLOOR = 1e-3  # gradients describe small errors only, so no direction counts for nothing
+
+
+def weigh_errors(
+    model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int
+) -> dict[str, np.ndarray]:
+    """Return a matrix M for each value, such that an error e in its channels costs about |M e|^2 in the logits.
+
+    M'M sums, over pictures and positions, the outer products of the gradient of the answer's lead over a rival: mostly
+    the runner-up, and sometimes a less likely class.
+    """
+    gradients, rng = Gradients(model, channels.readers, threads), np.random.default_rng(0)
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(()))
+    for batch in batches:
+        for value, gradient in gradients(batch, rng.zipf(2, len(batch))).items():
+            by_channel = gradient.reshape(len(batch), channels.width(value), -1)
+            rows = by_channel.transpose(0, 2, 1).reshape(-1, channels.width(value))
+            sums[value] = sums[value] + (rows.T @ rows).astype(np.float64)
+    return {
+        value: scipy.linalg.cholesky(total + (_FLOOR * np.diag(total).mean() + 1e-30) * np.eye(len(total)))
+        for value, total in sums.items()
+    }

@@ -1,0 +1,1 @@
+"""Latency, throughput and layer costs."""

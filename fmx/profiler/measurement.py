@@ -1,0 +1,116 @@
+"""Latency and throughput of models, side by side."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from fmx.core.card import Preprocessing
+from fmx.core.errors import FmxError, ImageError
+from fmx.core.files import StrPath, existing_file
+from fmx.core.machine import describe_machine
+from fmx.core.progress import log, progress_bar
+from fmx.data.data_folders import SAMPLE_PICTURE
+from fmx.data.preprocess import decode, fit, to_tensor
+from fmx.profiler.cold_start import cold_start
+from fmx.profiler.layers import LayerCost, profile_layers
+from fmx.runtime.engines.providers import GPU_BATCHES
+from fmx.runtime.engines.session import Session, open_device
+from fmx.runtime.model_file import ModelFile
+from fmx.runtime.timing import Timing, take_turns
+
+MAX_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Times are for a whole batch. The `_ms` stages are None for a model with no preprocessing."""
+
+    model: str
+    provider: str
+    batch: int
+    threads: int
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    images_per_second: float
+    images_per_second_spread: float  # deviation between turns
+    cold_start_ms: float
+    peak_memory_mb: float | None
+    machine: str
+    decode_ms: float | None = None
+    preprocess_ms: float | None = None
+    copy_ms: float | None = None
+    inference_ms: float | None = None
+    end_to_end_ms: float | None = None
+    layers: list[LayerCost] = field(default_factory=list)
+    samples_ms: list[float] = field(default_factory=list, repr=False)
+
+
+def profile(
+    models: Sequence[StrPath | None] = (None,),
+    batches: Sequence[int] = (1, 16),
+    *,
+    devices: Sequence[str] = ("auto",),
+    threads: Sequence[int | None] = (None,),
+    seconds: float = 1.5,
+    layers: bool = False,
+    picture: StrPath = SAMPLE_PICTURE,
+) -> list[Measurement]:
+    """Measure every combination for about `seconds`, in turns. `picture` is used for the end-to-end times."""
+    if not all(1 <= batch <= MAX_BATCH for batch in batches):
+        raise FmxError(f"batch sizes must be from 1 to {MAX_BATCH}")
+    encoded = existing_file(picture, "picture").read_bytes()
+    sessions = [open_device(*settings) for settings in product(map(ModelFile, models), devices, threads)]
+    try:
+        decode(encoded, Preprocessing(channels=1, size=(1, 1)))
+    except ImageError as error:
+        raise FmxError(f"{picture}: {error}") from error
+    for session in sessions:
+        log.info(f"model {session.model.path} on {session.provider}")
+    cases = list(product(sessions, dict.fromkeys(batches)))
+    with progress_bar("Profiling", 2) as advance:
+        runs = {(session, batch): partial(session.run, session.model.random_batch(batch)) for session, batch in cases}
+        measurements = []
+        for (session, batch), timing in take_turns(runs, seconds, advance).items():
+            costs = profile_layers(session, batch) if layers else []
+            measurements.append(_measurement(session, batch, timing, _stages(session, batch, encoded, timing), costs))
+            advance(1 / len(cases))
+    return measurements
+
+
+def _measurement(
+    session: Session, batch: int, timing: Timing, stages: dict[str, float], layers: list[LayerCost]
+) -> Measurement:
+    rates = batch * timing.calls_per_second
+    return Measurement(
+        str(Path(session.model.path)), session.provider, batch, session.threads,
+        timing.p50_ms, timing.percentile_ms(90), timing.percentile_ms(99),
+        float(np.median(rates)), float(rates.std()), *cold_start(session, batch), describe_machine(),
+        **stages, layers=layers, samples_ms=timing.milliseconds.tolist(),
+    )  # fmt: skip
+
+
+def _stages(session: Session, batch: int, encoded: bytes, model_timing: Timing) -> dict[str, float]:
+    """Time each step from file bytes to logits, one after another, with no overlap."""
+    recipe = session.model.card.preprocessing if session.model.card else None
+    if recipe is None:
+        return {}
+    images = [decode(encoded, recipe)] * batch
+
+    def end_to_end() -> None:
+        session.run(to_tensor([fit(decode(encoded, recipe), recipe).pixels for _ in range(batch)], recipe))
+
+    steps: dict[str, Callable[[], object]] = {
+        "decode_ms": lambda: [decode(encoded, recipe) for _ in range(batch)],
+        "preprocess_ms": lambda: to_tensor([fit(image, recipe).pixels for image in images], recipe),
+        "end_to_end_ms": end_to_end,
+    }
+    if session.buffers and batch <= GPU_BATCHES[-1]:
+        steps["copy_ms"] = partial(session.buffers.upload, session.model.random_batch(batch))
+    # The CPU provider reads the batch where it lies.
+    stages = {"copy_ms": 0.0} | {name: take_turns({name: step}, 0.1)[name].p50_ms for name, step in steps.items()}
+    return stages | {"inference_ms": model_timing.p50_ms - stages["copy_ms"]}

@@ -1,0 +1,124 @@
+"""Opening an ONNX Runtime session on exactly the provider that was asked for."""
+
+import contextlib
+import ctypes
+import hashlib
+import io
+import os
+import sys
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnxruntime as ort
+
+from fmx.core.errors import FmxError
+from fmx.core.extras import install_line
+from fmx.core.files import cache_folder
+from fmx.runtime.model_file import ModelFile, ort_message
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
+GPU_BATCHES = (1, 4, 16, 64, 256)
+
+Options = dict[str, str]
+
+
+class DeviceError(FmxError):
+    """A device cannot run the model."""
+
+    def __init__(self, device: str, cause: str, cure: str) -> None:
+        super().__init__(f"cannot use {device}: {cause}; {cure}")
+
+
+def cuda_options(nhwc: bool, exact: bool, graphs: bool) -> Options:
+    # TF32 rounds products to 10 bits: right for speed, wrong for checking FP32 parity.
+    switches = {"prefer_nhwc": nhwc, "use_tf32": not exact, "enable_cuda_graph": graphs}
+    return {name: str(int(value)) for name, value in switches.items()}
+
+
+def tensorrt_options(model: ModelFile, exact: bool) -> Options:
+    precision = model.card.precision if model.card else "fp32"
+    batches = (model.fixed_batch,) * 3 if model.fixed_batch else (GPU_BATCHES[0], GPU_BATCHES[2], GPU_BATCHES[-1])
+    options = {"trt_fp16_enable": str(precision != "fp32"), "trt_int8_enable": str(precision == "int8")}
+    for bound, batch in zip(("min", "opt", "max"), batches, strict=True):
+        options[f"trt_profile_{bound}_shapes"] = f"{model.input_name}:{'x'.join(map(str, (batch, *model.input_shape)))}"
+    # TensorRT's own cache key ignores the weights' values.
+    key = hashlib.sha256(repr((options, exact, ort.__version__)).encode()).hexdigest()[:12]
+    folder = str(cache_folder("tensorrt") / f"{model.sha256}-{key}")
+    for kind in ("engine", "timing"):
+        options |= {f"trt_{kind}_cache_enable": "True", f"trt_{kind}_cache_path": folder}
+    return options
+
+
+def open_session(
+    model: ModelFile,
+    device: str,
+    options: ort.SessionOptions,
+    nhwc: bool = False,
+    exact: bool = False,
+    graphs: bool = False,
+) -> ort.InferenceSession:
+    providers: list[tuple[str, Options]] = [(PROVIDERS[device], {})]
+    disabled = []
+    if device != "cpu":
+        check_device(device)
+        providers = [(PROVIDERS["cuda"], cuda_options(nhwc, exact, graphs))]
+    if device == "tensorrt":
+        if exact:  # the provider has no option for TensorRT's TF32
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+        providers.insert(0, (PROVIDERS[device], tensorrt_options(model, exact)))
+        Path(providers[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
+        disabled = ["WeightBiasQuantization"]  # it would turn float biases into int32, which TensorRT refuses
+    try:
+        session = ort.InferenceSession(
+            model.content, options, providers, enable_fallback=False, disabled_optimizers=set(disabled)
+        )
+    except Exception as error:
+        raise DeviceError(device, ort_message(error), "see fmx doctor") from error
+    if session.get_providers()[0] != PROVIDERS[device]:
+        raise DeviceError(device, "ONNX Runtime could not load its provider's libraries", f"run {_install(device)}")
+    return session
+
+
+def check_device(device: str) -> None:
+    """Raise the first thing that stops a GPU provider from loading."""
+    if sys.platform == "darwin":
+        raise DeviceError(device, "ONNX Runtime has no GPU wheel for macOS", "use --device cpu")
+    if PROVIDERS[device] not in ort.get_available_providers():
+        cure = f"run pip uninstall -y onnxruntime, then {_install(device)}"
+        raise DeviceError(device, "the installed onnxruntime has no such provider", cure)
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(device, "there is no NVIDIA driver", "install one, or use --device cpu") from error
+    if status := driver.cuInit(0):
+        cure = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        raise DeviceError(device, f"the NVIDIA driver finds no usable GPU (CUDA error {status})", cure)
+    _preload_cuda()
+    if device == "tensorrt":
+        _preload_tensorrt()
+
+
+def _install(device: str) -> str:
+    return install_line("gpu,tensorrt" if device == "tensorrt" else "gpu")
+
+
+@cache
+def _preload_cuda() -> None:
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints its failures among our results
+        ort.preload_dlls()
+
+
+def _preload_tensorrt() -> None:
+    """Load TensorRT from its pip package if there is one, since ONNX Runtime looks only on the system's path."""
+    package = find_spec("tensorrt_libs")
+    folder = Path(package.origin).parent if package and package.origin else Path()
+    for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
+        try:
+            ctypes.CDLL(
+                str(folder / (f"{name}_10.dll" if sys.platform == "win32" else f"lib{name}.so.10")), ctypes.RTLD_GLOBAL
+            )
+        except OSError as error:
+            raise DeviceError(
+                "tensorrt", f"TensorRT 10 does not load ({error})", f"run {_install('tensorrt')}"
+            ) from error

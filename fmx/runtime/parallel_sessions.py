@@ -1,0 +1,55 @@
+"""Parallel sessions for bulk work."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import TypeVar
+
+import numpy as np
+
+from fmx.runtime.bulk_settings import Plan
+from fmx.runtime.engines.session import Session
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+class SessionPool:
+    """Runs up to `plan.sessions` batches at once, each on the thread that brings it."""
+
+    def __init__(self, first: Session, plan: Plan) -> None:
+        self.plan = plan
+        self.workers = max(first.threads, plan.sessions)  # on a GPU, all but one are decoding at any time
+        self._idle: SimpleQueue[Session] = SimpleQueue()
+        session = first if (first.threads, first.nhwc) == (plan.threads, plan.nhwc) else None
+        for _ in range(plan.sessions):
+            session = session or Session(first.model, first.device, plan.threads, plan.nhwc)
+            self._idle.put(session)
+            self._last = session
+            if plan.threads > 1:  # without threads of its own, one session serves every caller
+                session = None
+
+    def run(self, batch: np.ndarray) -> np.ndarray:
+        session = self._idle.get()
+        try:
+            return session.run(batch)
+        finally:
+            self._idle.put(session)
+
+    def warm_up(self) -> None:
+        self._last.warm_up(self.plan.batch)
+
+    def map(self, work: Callable[[Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
+        """Yield results in order. Only a few jobs are taken ahead, so memory stays flat."""
+        executor = ThreadPoolExecutor(self.workers, "fmx")
+        pending: deque[Future[Result]] = deque()
+        try:
+            for job in jobs:
+                pending.append(executor.submit(work, job))
+                if len(pending) > 3 * self.workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            executor.shutdown(cancel_futures=True)

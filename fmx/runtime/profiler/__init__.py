@@ -1,1 +1,0 @@
-"""Measuring speed. The benchmarks and the optimizer use the same timing code."""

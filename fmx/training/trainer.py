@@ -1,0 +1,128 @@
+"""The training loop, resumable at any step."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from fmx.core.card import Preprocessing
+from fmx.core.errors import FmxError
+from fmx.data.datasets import Dataset
+from fmx.training.augment import augment
+from fmx.training.learner import Build, Learner
+from fmx.training.schedule import Schedule, Stage
+
+Teacher = Callable[[Dataset], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One point of the training curves."""
+
+    epoch: float
+    minutes: float
+    size: int
+    loss: float
+    validation_top1: float
+
+
+@dataclass
+class Position:
+    step: int = 0
+    stage: int = 0
+    progress: float = 0.0
+    seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)
+
+
+class Trainer:
+    def __init__(
+        self,
+        build: Build,
+        recipe: Preprocessing,
+        data: Dataset,
+        *,
+        epochs: float,
+        seed: int,
+        flip: bool,
+        grow: bool,
+        device: torch.device,
+        teacher: Teacher | None,
+    ) -> None:
+        self.position = Position()
+        self.history: list[Epoch] = []
+        self._recipe, self._data, self._seed, self._flip, self._teacher = recipe, data, seed, flip, teacher
+        # Small data sets get enough steps, and large pictures fit in memory.
+        self._batch = min(len(data), int(np.clip(len(data) // 64, 16, 192 if max(recipe.size) <= 64 else 64)))
+        self._steps_per_epoch = len(data) // self._batch
+        images = max(1, round(epochs * self._steps_per_epoch)) * self._batch
+        self._schedule = Schedule(images, grow)
+        self.learner = Learner(build, self._stage.width, seed, device)
+
+    def run(self, validation: Dataset, minutes: float | None) -> Iterator[Epoch | None]:
+        """Train until the epochs or the minutes are spent. Yield after each step, with an Epoch where one ends."""
+        at = self.position
+        while at.progress < 1:
+            started = time.monotonic()
+            self._step()
+            at.step += 1
+            at.progress += self._batch * self._schedule.progress_per_image(self._stage) + 1e-12
+            if minutes is not None:
+                at.progress = max(at.progress, (at.seconds + time.monotonic() - started) / (60 * minutes))
+            if at.progress >= 1 and self._stage != self._schedule.stages[-1]:
+                self._step()  # however short the run, it ends on the final network and size
+            ended = at.progress >= 1 or at.step % self._steps_per_epoch == 0
+            top1 = self._validate(validation) if ended else 0.0
+            at.seconds += time.monotonic() - started
+            if ended:
+                epoch, size = at.step / self._steps_per_epoch, self._stage_recipe().size[0]
+                self.history.append(Epoch(epoch, at.seconds / 60, size, float(np.mean(at.losses)), top1))
+                at.losses.clear()
+            yield self.history[-1] if ended else None
+
+    def state(self) -> dict[str, Any]:
+        history = [asdict(epoch) for epoch in self.history]
+        return {"learner": self.learner.state(), "position": asdict(self.position), "history": history}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.learner.restore(state["learner"])
+        self.position = Position(**state["position"])
+        self.history = [Epoch(**epoch) for epoch in state["history"]]
+
+    @property
+    def _stage(self) -> Stage:
+        return self._schedule.stages[self.position.stage]
+
+    def _stage_recipe(self) -> Preprocessing:
+        height, width = (round(side * self._stage.size) for side in self._recipe.size)
+        return replace(self._recipe, size=(height, width))
+
+    def _step(self) -> None:
+        at = self.position
+        at.stage = self._schedule.stage_index(at.progress)
+        self.learner.grow_to(self._stage.width)
+        # Randomness follows from the seed and the step alone, so a resumed run equals an unbroken one.
+        epoch, index = divmod(at.step, self._steps_per_epoch)
+        order = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._data))
+        batch = self._data.select(order[index * self._batch : (index + 1) * self._batch])
+        rng = np.random.default_rng([self._seed, 1, at.step])
+        images = augment(batch.tensor(self._stage_recipe()), rng, self._flip, self._stage.erase)
+        taught = self._teacher(batch) if self._teacher else None
+        rate = self._schedule.learning_rate_factor(at.progress)
+        at.losses.append(self.learner.learn(images, batch.targets, taught, rate))
+        if not np.isfinite(at.losses[-1]):
+            raise FmxError(f"training diverged at step {at.step}; try another --seed")
+
+    def _validate(self, validation: Dataset) -> float:
+        """Return top-1 against the labels or, without any, against the teacher."""
+        right, recipe = 0, self._stage_recipe()
+        for batch in validation.batches(self._batch):
+            expected = (
+                batch.targets if batch.targets is not None or not self._teacher else self._teacher(batch).argmax(1)
+            )
+            right += int((self.learner.answers(batch.tensor(recipe)) == expected).sum())
+        return right / len(validation)

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+from fmx.graph import graphs
+from fmx.graph.channels import map_channels
+from fmx.optimizer.builder import close_calls
+from fmx.optimizer.techniques.pruning.pruner import Pruner
+from fmx.optimizer.techniques.pruning.refit import refit_classifier
+from tests.helpers import graph, run
+from tests.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_redundant_channels_go_with_next_to_no_loss(kind):
+    model = NETWORKS[kind]()
+    expected = run(model, UNSEEN)[0]
+    pruned = Pruner(model, map_channels(model), BATCHES, {node.name: 1.0 for node in model.graph}, 1).prune(100)
+    assert {len(graphs.weights(n)[0]) for n in pruned.graph if n.op_type == "Conv"} == (
+        {16, 32} if kind == "gated" else {16}
+    )
+    assert np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.03 * np.abs(expected).max()
+    np.testing.assert_array_equal(run(model, UNSEEN)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("middle", "constants"),
+    [
+        ("z = Softmax<axis=1>(r)", {}),
+        ("z = LRN<size=3>(r)", {}),
+        ("z = Mul(r, w)", {"w": (32, 1, 1)}),
+        ("z = Conv<group=2>(r, w)", {"w": (32, 16, 1, 1)}),
+        ("s, t = Split<axis=1, num_outputs=2>(r) z = Concat<axis=1>(t, s)", {}),
+    ],
+)
+def test_channels_that_an_operator_mixes_are_left_alone(middle, constants):
+    assert map_channels(network(middle, **constants)).prunable == ()
+
+
+def test_a_huge_flattened_layer_is_cut_without_a_refit():
+    body = f"{STEM} f = Flatten(r) y = Gemm<transB=1>(f, w)"
+    model = graph("(float[N,3,56,56] x) => (float[N,5] y)", body, wa=doubled(32, 3, 3, 3), w=(5, 32 * 56 * 56))
+    batches = list(np.random.default_rng(0).normal(size=(4, 8, 3, 56, 56)).astype(np.float32))
+    pruned = Pruner(model, map_channels(model), batches[:3], {node.name: 1.0 for node in model.graph}, 1).prune(9)
+    np.testing.assert_allclose(run(pruned, batches[3])[0], run(model, batches[3])[0], atol=0.1)
+
+
+@pytest.mark.parametrize(("pad", "stride"), [(2, 1), (2, 2), (0, 1)])
+def test_a_kernel_loses_taps_only_on_smooth_pictures(pad, stride):
+    body = f"a = Conv<pads=[{pad},{pad},{pad},{pad}], strides=[{stride},{stride}]>(x, w) z = Relu(a) {HEAD}"
+    constants = {"w": doubled(32, 3, 5, 5), "shape": np.array([-1, 32]), "wy": (5, 32)}
+    model = graph("(float[N,3,24,24] x) => (float[N,5] y)", body, **constants)
+    rng, wave = np.random.default_rng(0), np.sin(np.outer([1, 2], np.arange(1, 25)) * np.pi / 25)
+    smooth, rough = wave.T @ rng.normal(size=(33, 8, 3, 2, 2)) @ wave, rng.normal(size=(9, 8, 3, 24, 24))
+
+    def prune(pictures):
+        *batches, unseen = pictures.astype(np.float32)
+        pruned = Pruner(model, map_channels(model), batches, {node.name: 1.0 for node in model.graph}, 1).prune(1.5)
+        expected = run(model, unseen)[0]
+        assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()
+        assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == graphs.sizes(model.graph[0].outputs[0])[1:]
+        return graphs.weights(pruned.graph[0])[0][0, 0].size
+
+    assert prune(smooth) <= 9 and prune(rough) == 25
+
+
+def test_the_classifier_is_refitted_to_the_teachers_logits():
+    teacher, student = (network("z = Identity(r)") for _ in range(2))
+    weight, bias = graphs.weights(student.graph[-1])
+    graphs.set_weights(student.graph[-1], weight / 2, bias + 1)
+    refit_classifier(student, BATCHES, np.concatenate([run(teacher, batch)[0] for batch in BATCHES]), 1)
+    np.testing.assert_allclose(run(student, UNSEEN)[0], run(teacher, UNSEEN)[0], atol=0.01)
+
+
+@pytest.mark.parametrize("smooth_axes", [(), (0,), (1,), (0, 1)])
+def test_a_pool_is_thinned_only_along_smooth_axes(smooth_axes):
+    body = f"""a = Conv(x, w) r = Relu(a) most = MaxPool<kernel_shape=[3,3], strides=[2,2]>(r)
+        b = Conv(most, v) z = Relu(b) {HEAD}"""
+    rng = np.random.default_rng(0)
+    constants = {"w": doubled(48, 32, 1, 1), "v": (32, 48, 1, 1), "shape": np.array([-1, 32]), "wy": (5, 32)}
+    model = graph("(float[N,32,17,17] x) => (float[N,5] y)", body, **constants)
+    rows, columns = (np.linspace([1, 0], [0, 1], 17) if axis in smooth_axes else np.eye(17) for axis in (0, 1))
+    *batches, unseen = (rows @ rng.normal(size=(9, 8, 32, len(rows.T), len(columns.T))) @ columns.T).astype(np.float32)
+    milliseconds = {model.graph[0].name: 1.0}
+    pruned = Pruner(model, map_channels(model), batches, milliseconds, 1).prune(1.45 * 2 ** len(smooth_axes))
+    assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == tuple(9 if axis in smooth_axes else 17 for axis in (0, 1))
+    expected = run(model, unseen)[0]
+    assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()
+
+
+def test_channels_that_only_feed_ignored_ones_go_first():
+    """Each half of the network reads its own half alone, with like weights. Only one half reaches the logits."""
+    rng = np.random.default_rng(0)
+    halves = np.kron(np.eye(2), np.ones((16, 16))) * rng.normal(size=(32, 32)) * np.repeat([0.5, 0.25], 16)
+    last = rng.normal(size=(5, 32)) * np.repeat([0, 1], 16)
+    constants = {"w": halves[..., None, None].astype(np.float32), "wy": last.astype(np.float32)}
+    body = f"{STEM} b = Conv(r, w) z = Relu(b) {HEAD}"
+    model = graph(SIGNATURE, body, wa=(32, 3, 3, 3), shape=np.array([-1, 32]), **constants)
+    pruned = Pruner(model, map_channels(model), BATCHES, {node.name: 1.0 for node in model.graph}, 1).prune(100)
+    expected = run(model, UNSEEN)[0]
+    assert np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * expected.std(axis=0).max()
+
+
+def test_pruning_is_calibrated_mostly_on_close_calls():
+    margins = np.random.default_rng(0).permutation(100)
+    scores = np.column_stack([np.full(100, -50), margins, np.zeros(100)])
+    chosen = margins[close_calls(scores, 20)]
+    assert len(set(chosen)) == 20 and set(range(16)) < set(chosen) and chosen.max() > 30
+    assert sorted(close_calls(scores, 100)) == list(range(100))

@@ -1,0 +1,25 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from fmx.runtime.decoding_lock import Turnstile
+
+
+def overlap(turnstile, patience):
+    """Say whether two threads can be inside at once."""
+    meeting = threading.Barrier(2)
+
+    def meet():
+        with turnstile.passing(10**9):
+            return meeting.wait(patience)
+
+    with ThreadPoolExecutor(2) as threads:
+        return all(future.exception() is None for future in [threads.submit(meet), threads.submit(meet)])
+
+
+def test_only_brief_work_takes_turns():
+    turnstile = Turnstile()
+    assert overlap(turnstile, 30)  # and with so many items, that counts as brief
+    assert not overlap(turnstile, 0.1)
+    with turnstile.passing(0):
+        pass
+    assert overlap(turnstile, 30)

@@ -1,0 +1,240 @@
+"""These start the real server, on loopback."""
+
+import asyncio
+import gzip
+import http.client
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from PIL import Image
+from tritonclient.utils import InferenceServerException
+
+import fmx
+from fmx.server.batcher import Batcher
+from fmx.server.limits import Refusal
+from tests.helpers import COLOURS, FMX, encoded, save_colour_model, swatch
+
+LIMITS = ("--max-body", "100000", "--max-pixels", "10000", "--max-batch", "4", "--patience", "1")
+
+
+@contextmanager
+def running(model, *arguments):
+    with subprocess.Popen(
+        [*FMX, "serve", "-m", model, "--port", "0", *arguments], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            line = next(line for line in process.stderr if line.startswith("serving on"))
+            assert "http://127.0.0.1:" in line
+            yield process, int(line.rpartition(":")[2])
+        finally:
+            process.kill()
+        assert "Traceback" not in process.stderr.read()
+
+
+@pytest.fixture(scope="module")
+def port(colours):
+    with running(colours, *LIMITS) as (_, port):
+        yield port
+
+
+def call(port, path, body=None, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    connection.request(
+        "GET" if body is None else "POST", path, body, {k.replace("_", "-"): v for k, v in headers.items()}
+    )
+    response = connection.getresponse()
+    content = response.read()
+    connection.close()
+    return response.status, json.loads(content) if "json" in response.headers["content-type"] else content.decode()
+
+
+def form(*files):
+    part = b'--edge\r\nContent-Disposition: form-data; name="file"; filename="a.png"\r\n\r\n%b\r\n'
+    return b"".join(part % file for file in files) + b"--edge--\r\n"
+
+
+FORM = {"content_type": "multipart/form-data; boundary=edge"}
+
+
+def test_predict_equals_infer_however_the_picture_is_sent(port, colours, cli):
+    picture = swatch((200, 150, 90), "a.png")
+    expected = cli("infer", "a.png", "-m", colours, "--top-k", 2, "--json").records[0]
+    del expected["path"]
+    for body, headers in ((picture, {}), (form(picture), FORM), (gzip.compress(picture), {"content_encoding": "gzip"})):
+        assert call(port, "/predict?top_k=2", body, **headers) == (200, expected)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
+def test_the_stock_triton_client(port, colours, binary, compression):
+    with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("colours", "1")
+        assert not client.is_model_ready("other") and client.get_server_metadata()["name"] == "fmx"
+        assert client.get_model_metadata("colours")["inputs"][0]["shape"] == [-1, 3, 8, 8]
+        batch = np.random.default_rng(0).random((3, 3, 8, 8), np.float32)
+        expected = fmx.Classifier(colours).logits(batch)
+        inputs = [triton.InferInput("input", batch.shape, "FP32").set_data_from_numpy(batch, binary)]
+        result = client.infer("colours", inputs, request_id="7", request_compression_algorithm=compression)
+        np.testing.assert_allclose(result.as_numpy("logits"), expected, rtol=1e-6)
+        assert result.get_response()["id"] == "7"
+        wanted = [triton.InferRequestedOutput("logits", binary, class_count=2)]
+        classes = client.infer("colours", inputs, outputs=wanted).as_numpy("logits")
+        best, first = expected[0].argmax(), classes[0, 0]
+        assert classes.shape == (3, 2)
+        assert (first.decode() if binary else first) == f"{expected[0, best]:f}:{best}:{COLOURS[best]}"
+        with pytest.raises(InferenceServerException, match="no such model"):
+            client.infer("other", inputs)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status"),
+    [
+        ("/predict", b"", {}, 400),
+        ("/predict?top_k=0", swatch("red"), {}, 400),
+        ("/predict", form(b"a", b"b"), FORM, 400),
+        ("/predict", b"no parts", FORM, 400),
+        ("/predict", b"not gzip", {"content_encoding": "gzip"}, 400),
+        ("/predict", b"x", {"content_encoding": "br"}, 415),
+        ("/predict", bytes(100_001), {}, 413),
+        ("/predict", [bytes(60_000)] * 2, {}, 413),
+        ("/predict", gzip.compress(bytes(10**7)), {"content_encoding": "gzip"}, 413),
+        ("/predict", encoded(Image.new("L", (101, 100))), {}, 413),
+        ("/v2/models/colours/infer", b'{"inputs":[{"name":"input","datatype":"FP32","shape":[5,3,8,8]}]}', {}, 413),
+        ("/v2/models/colours/infer", b"[" * 50_000, {}, 400),
+        ("/nowhere", None, {}, 404),
+    ],
+    ids=range(13),
+)
+def test_refusals_are_json_with_the_right_status(port, path, body, headers, status):
+    answer = call(port, path, body, **headers)
+    assert answer[0] == status and list(answer[1]) == ["error"]
+
+
+def test_every_caller_gets_its_own_answer_among_bad_neighbours(port):
+    def ask(number):
+        status, answer = call(port, "/predict", b"junk" if number % 4 == 3 else swatch(COLOURS[number % 4]))
+        return answer["label"] if status == 200 else status
+
+    with ThreadPoolExecutor(24) as callers:
+        assert list(callers.map(ask, range(400))) == [*COLOURS, 400] * 100
+    assert 'fmx_requests_total{endpoint="predict",status="400"}' in call(port, "/metrics")[1]
+
+
+def test_waiting_requests_form_a_batch_and_a_full_queue_refuses(colours):
+    sizes, started, gate = [], threading.Event(), threading.Event()
+    batcher = Batcher(fmx.Classifier(colours, threads=1), 6, sizes.append)
+
+    def job(number):
+        started.set()
+        gate.wait(30)
+        if number == 3:
+            raise fmx.FmxError("bad")
+        return np.full((1, 3, 8, 8), number, np.float32), lambda logits: round(logits[0, 0] / 10)
+
+    async def scenario():
+        tasks = [asyncio.create_task(batcher.submit(lambda: job(0)))]
+        await asyncio.to_thread(started.wait, 30)
+        tasks += [asyncio.create_task(batcher.submit(lambda n=n: job(n))) for n in range(1, 7)]
+        await asyncio.sleep(0)
+        gate.set()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    answers = [each.status if isinstance(each, Refusal) else each for each in asyncio.run(scenario())]
+    batcher.close()
+    assert answers == [0, 1, 2, 400, 4, 5, 503] and sizes == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("sent", "reply"),
+    [
+        (b"", b""),
+        (b"POST /predict HTTP/1.1\r\nHost", b""),
+        (b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 9\r\n\r\nab", b"408"),
+    ],
+)
+def test_stalled_clients_are_dropped(port, sent, reply):
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
+        client.sendall(sent)
+        assert client.makefile("rb").read()[9:12] == reply
+
+
+def test_sigterm_finishes_what_was_accepted(colours):
+    picture = swatch("blue")
+    with running(colours) as (process, port), socket.create_connection(("127.0.0.1", port), timeout=30) as client:
+        client.sendall(
+            b"POST /predict HTTP/1.1\r\nHost: fmx\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(picture)
+        )
+        assert b"100" in client.recv(100)
+        process.send_signal(signal.SIGTERM)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        client.sendall(picture)
+        assert b'"label":"blue"' in client.makefile("rb").read()
+        assert process.wait(30) == 0
+
+
+def test_a_large_picture_in_a_small_file_gets_the_same_answer(colours):
+    with running(colours) as (_, port):
+        small, large = (call(port, "/predict", encoded(Image.new("RGB", (side, side), "red"))) for side in (12, 600))
+    assert small == large and small[1]["label"] == "red"
+
+
+def test_the_api_key(colours, cli, port):
+    cli("serve", "-m", colours, "--host", "0.0.0.0").assert_fails("--api-key", "--allow-anonymous")
+    cli("serve", "-m", colours, "--port", port).assert_fails("in use")
+    with running(colours, "--api-key", "secret\n") as (_, guarded):
+        statuses = [
+            call(guarded, "/predict", swatch("red"), authorization=f"Bearer {key}")[0] for key in ("", "é", "secret")
+        ]
+        assert statuses == [401, 401, 200]
+        assert (call(guarded, "/metrics")[0], call(guarded, "/v2/health/ready")[0]) == (401, 200)
+
+
+def test_every_described_path_answers(port):
+    for path, methods in call(port, "/openapi.json")[1]["paths"].items():
+        expected = (400, b"") if "post" in methods else (200, None)
+        assert call(port, path.format(name="colours"), expected[1])[0] == expected[0]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_in_chromium():
+    from playwright.sync_api import sync_playwright
+
+    swatch("red", "red.png")
+    with (
+        running(save_colour_model("m.onnx", labels=("<b>x</b>", "g", "b"))) as (_, port),
+        sync_playwright() as playwright,
+    ):
+        page, urls = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
+        page.on("request", lambda request: urls.append(request.url))
+        page.goto(f"http://127.0.0.1:{port}/")
+        page.set_input_files("#file", "red.png")
+        assert page.locator("#scores td").first.inner_text() == "<b>x</b>"
+        assert page.evaluate("async () => { await seen.decode(); return seen.naturalWidth }") == 8
+        dropped = page.evaluate_handle(
+            "() => { const d = new DataTransfer(); d.items.add(new File(['x'], 'x')); return d }"
+        )
+        page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
+        page.get_by_text("not a picture").wait_for()
+        assert all(url.startswith((f"http://127.0.0.1:{port}/", "data:")) for url in urls)
+
+
+def test_requests_of_vanished_clients_are_not_run(googlenet):
+    picture = swatch("red")
+    with running(googlenet.path, "--threads", "1") as (_, port):
+        for _ in range(30):
+            with socket.create_connection(("127.0.0.1", port)) as client:
+                client.sendall(
+                    b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: %d\r\n\r\n%b" % (len(picture), picture)
+                )
+        assert call(port, "/predict", picture)[0] == 200
+        assert 'endpoint="predict",status="499"' in call(port, "/metrics")[1]

@@ -9,7 +9,7 @@ from benchmarks.subjects import for_peers
 from fmx.core.machine import usable_cpus
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.bulk_settings import Plan
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.timing import take_turns
@@ -19,11 +19,11 @@ CALIBRATION_IMAGES = 300  # NNCF's default
 
 class OnnxRuntime:
     def __init__(self, path):
-        self.path, self.file = path, ModelFile(path)
+        self.path, self.file = path, ModelFile.read(path)
 
     def ways(self, batch):
         """All cores on the whole batch, or each core on its own share."""
-        session = Session(self.file, "cpu")
+        session = open_session(self.file, "cpu")
         ways = [partial(session.run, batch)]
         if len(batch) > 1:
             pool = SessionPool(session, Plan(1, 1, usable_cpus()))
@@ -32,7 +32,7 @@ class OnnxRuntime:
         return ways
 
     def runner(self):
-        return Session(self.file, "cpu").run
+        return open_session(self.file, "cpu").run
 
 
 class OpenVino:
@@ -76,7 +76,7 @@ class OpenVino:
 
 
 def calibration_pictures(data, model):
-    recipe = ModelFile(model).card.preprocessing
+    recipe = ModelFile.read(model).card.preprocessing
     return [
         each.tensor(recipe)
         for each in open_dataset(data, "train").shuffled().select(slice(CALIBRATION_IMAGES)).batches(1)

@@ -7,7 +7,8 @@ from benchmarks import subjects
 from fmx.graph import graphs
 from fmx.graph.simplification import PASSES, run_passes
 from fmx.models.architectures import ModelSpec, load_model
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.session import random_batch
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.timing import take_turns
 
@@ -19,13 +20,13 @@ def run(settings):
     subjects.built(scratch, "export", *filter(None, [settings.checkpoint]))
     seconds = time.perf_counter() - started
 
-    module, card = load_model(settings.checkpoint, ModelSpec())
+    module, card, *_ = load_model(settings.checkpoint, ModelSpec())
     stock = subjects.stock(module, card.preprocessing.shape, settings.work / "stock.onnx").read_bytes()
     merged = graphs.deserialize(stock)
     run_passes(merged, PASSES["cuda"])
     contents = {"Stock": stock, "`fmx export`": scratch.read_bytes(), "`--target cuda`": graphs.serialize(merged)}
-    sessions = {name: Session(ModelFile(name, content), "cpu") for name, content in contents.items()}
-    timings = take_turns({name: partial(each.run, each.model.random_batch(1)) for name, each in sessions.items()}, 4)
+    sessions = {name: open_session(ModelFile.from_bytes(content, name), "cpu") for name, content in contents.items()}
+    timings = take_turns({name: partial(each.run, random_batch(each.model, 1)) for name, each in sessions.items()}, 4)
     return [
         {
             "Graph": name,

@@ -33,7 +33,7 @@ def against_openvino(model, settings, others):
         "`fmx optimize`": OnnxRuntime(subjects.optimized(model, settings.data)),
         **others,
     }
-    original = ModelFile(model)
+    original = ModelFile.read(model)
     recipes = {
         name: (original if name in (PEER, DEFAULTS) else engine.file).card.preprocessing
         for name, engine in engines.items()

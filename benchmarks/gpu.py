@@ -8,7 +8,8 @@ import torch
 from benchmarks import subjects
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.runtime.doctor import diagnose
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.session import random_batch
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.timing import take_turns
 
@@ -26,11 +27,11 @@ def run(settings):
         each.device for each in diagnose() if each.device == "cuda" or (each.works and each.device != "cpu")
     ):
         arguments = "optimize", "-m", model, "--data", settings.data, "--target", device
-        runners[f"fmx, {device}"] = Session(
-            ModelFile(subjects.built(model.with_suffix(f".{device}.onnx"), *arguments)), device
+        runners[f"fmx, {device}"] = open_session(
+            ModelFile.read(subjects.built(model.with_suffix(f".{device}.onnx"), *arguments)), device
         ).run
 
-    module, card = load_model(settings.checkpoint, ModelSpec())
+    module, card, *_ = load_model(settings.checkpoint, ModelSpec())
     stock = subjects.stock(module, card.preprocessing.shape, settings.work / "stock.onnx")
     default = ort.InferenceSession(stock, providers=["CUDAExecutionProvider"])
     assert default.get_providers()[0] == "CUDAExecutionProvider"
@@ -44,7 +45,7 @@ def run(settings):
 
     rows = {name: {"Path": name} for name in runners}
     for size in (1, 256):
-        batch = ModelFile(model).random_batch(size)
+        batch = random_batch(ModelFile.read(model), size)
         timings = take_turns({name: partial(runner, batch) for name, runner in runners.items()}, 3)
         for name, timing in timings.items():
             rows[name][f"Batch {size}"] = f"{timing.p50_ms:.2f} ms ({timings[PEER].p50_ms / timing.p50_ms:.2f}x)"

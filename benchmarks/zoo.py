@@ -21,7 +21,7 @@ def run(settings):
 
 def compare(name, settings):
     model = subjects.pretrained(settings, name)
-    card, fast = ModelFile(model).card, OnnxRuntime(subjects.optimized(model, settings.photos))
+    card, fast = ModelFile.read(model).card, OnnxRuntime(subjects.optimized(model, settings.photos))
     engines = {"fmx": fast, "OpenVINO": OpenVino(model, calibration_pictures(settings.photos, model))}
     shapes = dict.fromkeys(engines, card.preprocessing.shape)
     row = {"Model": model.stem, "fmx chose": fast.file.card.precision.upper()}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fmx.export.exporter import export_checkpoint as export_checkpoint
     from fmx.export.exporter import export_model as export_model
     from fmx.export.exporter import verify as verify
-    from fmx.graph.layer_table import inspect as inspect
+    from fmx.graph.inspection import inspect as inspect
     from fmx.models.architectures import ModelSpec as ModelSpec
     from fmx.optimizer.distillation import distill as distill
     from fmx.optimizer.search import optimize as optimize
@@ -38,7 +38,7 @@ _HOMES = {
     "export_checkpoint": "export.exporter",
     "export_model": "export.exporter",
     "find_images": "data.folders",
-    "inspect": "graph.layer_table",
+    "inspect": "graph.inspection",
     "optimize": "optimizer.search",
     "profile": "profiler.measurement",
     "serve": "server.listener",

@@ -5,7 +5,7 @@ from hypothesis import settings
 
 import fmx  # first, so that telemetry is off before any library loads
 from fmx.data.labels import FASHION_MNIST
-from tests import helpers
+from tests import helpers, shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -53,3 +53,10 @@ def small(tmp_path_factory):
     module = helpers.fitted_small_network()
     path = tmp_path_factory.mktemp("small") / "small.onnx"
     return module, fmx.export_model(module, path, preprocessing=helpers.SMALL_RECIPE, labels=FASHION_MNIST)
+
+
+@pytest.fixture(scope="session")
+def shapes_model(tmp_path_factory):
+    """A network that was trained on pictures which no test draws again: the module and its file."""
+    module, path = shapes.trained_network(), tmp_path_factory.mktemp("shapes") / "shapes.onnx"
+    return module, fmx.export_model(module, path, preprocessing=shapes.RECIPE, labels=shapes.NAMES).path

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from fmx.core.card import Card, Preprocessing
 from fmx.data.data_folders import SAMPLE, open_dataset
@@ -87,7 +88,10 @@ def encoded(image, kind="PNG", **options):
 
 
 def swatch(colour, path=None):
-    content = encoded(Image.new("RGB", (12, 12), colour))
+    """A file's bytes depend on its path, so that no two count as copies of one picture."""
+    note = PngInfo()
+    note.add_text("path", ascii(str(path)))
+    content = encoded(Image.new("RGB", (12, 12), colour), pnginfo=note)
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(content)

@@ -8,7 +8,8 @@ import pytest
 import fmx
 from fmx.data.data_folders import SAMPLE
 from fmx.export.parity import compare
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.session import random_batch
 from fmx.runtime.model_file import ModelFile
 from tests.helpers import COLOURS, save_colour_model, swatch
 
@@ -24,17 +25,17 @@ def test_fp32_parity(googlenet):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_new_input_is_seen_at_every_batch_size(googlenet, device):
-    model = ModelFile(googlenet.path)
-    gpu, cpu = Session(model, device), Session(model, "cpu")
+    model = ModelFile.read(googlenet.path)
+    gpu, cpu = open_session(model, device), open_session(model, "cpu")
     for seed, size in enumerate((1, 1, 3, 4, 1, 17, 300)):
-        batch = np.random.default_rng(seed).random((size, 1, 1, 1), np.float32) * model.random_batch(size)
+        batch = np.random.default_rng(seed).random((size, 1, 1, 1), np.float32) * random_batch(model, size)
         np.testing.assert_allclose(gpu.run(batch), cpu.run(batch), atol=0.05)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_optimized_files_pass_verification(small, device):
     fmx.optimize(small[1].path, SAMPLE, "gpu.onnx", max_drop=3, target=device)
-    assert compare(small[0], Session(ModelFile("gpu.onnx"), device)).passed
+    assert compare(small[0], open_session(ModelFile.read("gpu.onnx"), device)).passed
 
 
 @needs_tensorrt

@@ -22,7 +22,7 @@ def wheel(tmp_path_factory):
 
 def install(folder, *requirements):
     """Return a function that runs the installed command."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "-q"]
     subprocess.run([*pip, *requirements], check=True)
 
@@ -40,6 +40,7 @@ def test_the_cpu_extra_is_small_and_classifies_at_once(wheel, tmp_path):
     assert not list(tmp_path.glob("env/lib/*/site-packages/torch"))
     assert fmx("infer", PICTURE, "--json").records[0]["label"] == "Ankle boot"
     assert fmx("profile", "--seconds", "0.05", "--html", "page.html").status == 0
+    assert fmx("inspect", "--json").records[0]["flops"] > 0
     fmx("export").assert_fails("pip install", f"fmx[export] @ {wheel.as_uri()}")
 
 

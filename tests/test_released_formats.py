@@ -3,9 +3,10 @@
 import pytest
 
 import fmx
+from fmx.core.card import parse_card
 from tests.helpers import COLOURS, ROOT, swatch
 
-V1 = ROOT / "tests/fixtures/v1"
+V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
 
 def assert_whole(path):
@@ -23,3 +24,23 @@ def test_a_version_1_model_file():
 @pytest.mark.parametrize("name", ["checkpoint.pth", "checkpoint.safetensors"])
 def test_a_version_1_checkpoint(name):
     assert_whole(fmx.export_checkpoint(V1 / name, "model.onnx").path)
+
+
+def test_a_version_2_model_file():
+    classifier = fmx.Classifier(V2 / "model.onnx")
+    assert (classifier.card.version, classifier.card.activation, classifier.preprocessing.order) == (
+        2,
+        "sigmoid",
+        "bgr",
+    )
+    assert classifier.predict(swatch("yellow"))[0].tags == ["green", "red"]
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pth", "checkpoint.safetensors"])
+def test_a_version_2_checkpoint(name):
+    assert_whole(fmx.export_checkpoint(V2 / name, "model.onnx").path)
+
+
+def test_version_1_said_in_its_steps_that_a_file_was_pruned():
+    assert parse_card('{"version": 1, "steps": ["export", "prune (30.0% of FLOPs kept)"]}').approximate
+    assert not parse_card('{"version": 1, "steps": ["export"]}').approximate

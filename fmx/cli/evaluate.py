@@ -8,7 +8,7 @@ import click
 
 from fmx.cli import options
 from fmx.cli.output import emit, note, optional, say, table
-from fmx.core.files import check_writable
+from fmx.core.files import claim
 
 _MATRIX_CLASSES = 16
 
@@ -17,6 +17,7 @@ _MATRIX_CLASSES = 16
 @options.data("the pictures to score.", required=True)
 @options.model
 @options.labels
+@options.task
 @options.preprocessing
 @options.device
 @options.threads
@@ -27,9 +28,12 @@ def evaluate(data: Path, model: Path | None, html: Path | None, as_json: bool, *
     from fmx.runtime import evaluation
 
     classifier = evaluation.Classifier(model, **settings)
-    if html:
-        check_writable(html, classifier.model.path, settings["labels"])
-    result = evaluation.evaluate(data, classifier)
+    with claim(html, inputs=[classifier.model.path, settings["labels"]]):
+        result = evaluation.evaluate(data, classifier)
+        if html:
+            from fmx.reports.pages import write_evaluation_page
+
+            write_evaluation_page(html, result)
     for name, error in result.errors.items():
         note(f"error: {name}: {error}")
     if as_json:
@@ -44,17 +48,10 @@ def evaluate(data: Path, model: Path | None, html: Path | None, as_json: bool, *
             (each.label, each.count, f"{each.recall:.1%}", optional(each.precision, ".1%")) for each in result.per_class
         ]
         table(("Class", "Pictures", "Recall", "Precision"), rows)
-        if len(result.labels) <= _MATRIX_CLASSES:
+        if result.confusion and len(result.labels) <= _MATRIX_CLASSES:
             classes = range(len(result.labels))
             matrix = [(f"{a} {result.labels[a]}", *(result.confusion[a, p] or "" for p in classes)) for a in classes]
             table(("Label \\ answer", *map(str, classes)), matrix)
-        for name, share, (low, high) in (
-            ("Top-1", result.top1, result.top1_interval),
-            ("Top-5", result.top5, result.top5_interval),
-        ):
+        for name, share, (low, high) in result.headlines:
             say(f"{name} {share:.2%} (95% interval {low:.2%} to {high:.2%}) on {result.count} pictures")
-    if html:
-        from fmx.reports.pages import write_evaluation_page
-
-        write_evaluation_page(html, result)
     return int(bool(result.errors))

@@ -14,6 +14,8 @@ _spec = options.bundle(
     "spec",
     arch=click.option("--arch", help="googlenet, resnet, torchvision:NAME, timm:NAME or FILE.py:CALLABLE."),
     labels=options.labels,
+    task=options.task,
+    weights=click.option("--weights", metavar="KEY", help="Which set to take, if the checkpoint has several."),
     trust_pickle=click.option("--trust-pickle", is_flag=True, help="Load pickled objects, which can run code."),
 )
 _arch_options = options.bundle(
@@ -47,8 +49,13 @@ def export(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Export, simplify, verify, and only then write. With no CHECKPOINT, export the bundled GoogLeNet."""
-    from fmx.export.exporter import DEFAULT_MODEL, ModelSpec, export_checkpoint
+    """Export, simplify, verify, and only then write.
+
+    CHECKPOINT may be a Hugging Face folder. With none, export the bundled GoogLeNet.
+    """
+    from fmx.export.exporter import export_checkpoint
+    from fmx.models.architectures import ModelSpec
+    from fmx.runtime.model_file import DEFAULT_MODEL
 
     model_spec = ModelSpec(**spec, options=arch_options, preprocessing=preprocessing)
     result = export_checkpoint(checkpoint, output or DEFAULT_MODEL, model_spec, **settings)

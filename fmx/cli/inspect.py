@@ -13,7 +13,7 @@ from fmx.cli.output import emit, say, shape, table
 from fmx.core.errors import some
 
 if TYPE_CHECKING:
-    from fmx.graph.layer_table import Inspection
+    from fmx.graph.inspection import Inspection
 
 
 @click.command()
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 @options.as_json
 def inspect(model: Path | None, as_json: bool) -> None:
     """Show the card, and each layer's output shape, parameters and FLOPs."""
-    from fmx.graph import layer_table
+    from fmx.graph import inspection
 
-    result = layer_table.inspect(model)
+    result = inspection.inspect(model)
     if as_json:
         layers = [{k: v for k, v in msgspec.structs.asdict(each).items() if k != "aliases"} for each in result.layers]
         totals = {"parameters": result.parameters, "flops": result.flops, "size_bytes": result.size_bytes}
@@ -46,6 +46,7 @@ def inspect(model: Path | None, as_json: bool) -> None:
         return
     say(f"Labels: {some(card.labels, 10)}")
     say(f"Preprocessing: {card.preprocessing}")
+    say(f"Scores: {card.task}, {'logits' if card.activation in (None, 'none') else f'after {card.activation}'}")
     say(f"Source: {card.source.architecture} {card.source.options or ''} {card.source.sha256}")
     say(f"Steps: {', '.join(card.steps)}; {card.precision} for {card.target}")
     for step, figures in card.measured.items():

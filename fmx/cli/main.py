@@ -9,6 +9,7 @@ import click
 
 from fmx.cli import doctor, evaluate, export, infer, inspect, optimize, profile, serve, train
 from fmx.cli.output import NoteHandler, note
+from fmx.cli.process import admit_large_pictures
 from fmx.core.errors import FmxError, first_line
 from fmx.core.extras import explain_missing_extra
 from fmx.core.progress import log
@@ -31,7 +32,8 @@ for command in (
     cli.add_command(command)
 
 
-def run(arguments: list[str]) -> int:
+def run(arguments: list[str] | None = None) -> int:
+    """With no `arguments`, click reads the command line itself, and expands wildcards where Windows' shells do not."""
     log.handlers, log.propagate = [NoteHandler()], False
     log.setLevel(logging.INFO)
     try:
@@ -68,4 +70,5 @@ def _terminate(*_: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
-    sys.exit(run(sys.argv[1:]))
+    admit_large_pictures()
+    sys.exit(run())

@@ -8,7 +8,7 @@ import click
 
 from fmx.cli import options
 from fmx.cli.output import emit, say, table
-from fmx.core.files import check_writable
+from fmx.core.files import claim
 
 
 @click.command()
@@ -20,6 +20,7 @@ from fmx.core.files import check_writable
 @click.option("--prune/--no-prune", default=True, show_default=True, help="Without pruning, only quantize.")
 @options.output("MODEL.fast.onnx")
 @options.labels
+@options.task
 @options.preprocessing
 @options.threads
 @options.html
@@ -28,9 +29,10 @@ def optimize(html: Path | None, as_json: bool, **settings: Any) -> None:
     """Write the fastest model that keeps top-1 within the budget, with no training."""
     from fmx.optimizer import report, search
 
-    if html:
-        check_writable(html, settings["model"], settings["labels"])
-    result = search.optimize(**settings)
+    with claim(html, inputs=[settings["model"], settings["labels"]]):
+        result = search.optimize(**settings)
+        if html:
+            report.write_optimization_page(html, result)
     measured = result.card.measured["optimize"]
     if as_json:
         summary = {"model": result.path, "chosen": result.chosen.name, "speedup": result.speedup(result.chosen)}
@@ -50,5 +52,3 @@ def optimize(html: Path | None, as_json: bool, **settings: Any) -> None:
         say(f"Wrote {result.path} ({result.path.stat().st_size / 1e6:.1f} MB). Run it with:")
         device = "" if settings["target"] == "cpu" else f" --device {settings['target']}"
         say(f"  fmx infer -m {shlex.quote(str(result.path))}{device} image.png")
-    if html:
-        report.write_optimization_page(html, result)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,13 +46,34 @@ class Several(click.ParamType):
         return tuple(self._kind.convert(part, param, ctx) for part in parts)
 
 
+class Size(click.ParamType):
+    name = "N|HxW"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int, ...]:
+        sides: list[Any] = re.split("[xX,\u00d7]", value)
+        if len(sides) > 2:
+            self.fail("give one side, or a height and a width.", param, ctx)
+        return tuple(POSITIVE.convert(side, param, ctx) for side in sides)
+
+
+def once(*names: str, default: str | None = None, **settings: Any) -> Decorator:
+    """Make an option that may not be repeated: click would drop all but the last without a word."""
+
+    def only(_: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+        if len(values) > 1:
+            raise click.BadParameter(f"this command takes one, not {len(values)}.", param=option)
+        return values[0] if values else default and Path(default)
+
+    return click.option(*names, multiple=True, callback=only, **settings)
+
+
 ABOVE_ZERO = Number(min=0, min_open=True)
 
-model = click.option(
+model = once(
     "-m", "--model", type=PATH, help="Model file.  [default: artifacts/model.onnx, else the bundled edge model]"
 )
-exported_model = click.option(
-    "-m", "--model", type=PATH, default="artifacts/model.onnx", show_default=True, help="Model file."
+exported_model = once(
+    "-m", "--model", type=PATH, default="artifacts/model.onnx", help="Model file.  [default: artifacts/model.onnx]"
 )
 device = click.option(
     "--device", type=DEVICES, default="auto", show_default=True, help="Only auto falls back to the CPU."
@@ -60,8 +82,13 @@ threads = click.option(
     "--threads", type=click.IntRange(1, MAX_THREADS), help="CPU threads.  [default: the CPUs allowed]"
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines and nothing else.")
-html = click.option("--html", type=ReportPath(), help="Also write an offline HTML report.")
-labels = click.option("--labels", type=PATH, help="Class names, one per line, in the model's order.")
+html = once("--html", type=ReportPath(), help="Also write an offline HTML report.")
+labels = once("--labels", type=PATH, help="Class names in the model's order: a text, CSV or JSON file.")
+task = click.option(
+    "--task",
+    type=click.Choice(["single-label", "multi-label"]),
+    help="One class for each picture, or any number of tags.",
+)
 target = click.option(
     "--target",
     type=click.Choice(["cpu", "cuda", "tensorrt"]),
@@ -75,7 +102,7 @@ max_drop = click.option(
 
 
 def data(purpose: str, required: bool = False) -> Decorator:
-    return click.option(
+    return once(
         "--data",
         type=PATH,
         required=required,
@@ -84,7 +111,7 @@ def data(purpose: str, required: bool = False) -> Decorator:
 
 
 def output(default: str) -> Decorator:
-    return click.option("-o", "--output", type=PATH, help=f"File to write.  [default: {default}]")
+    return once("-o", "--output", type=PATH, help=f"File to write.  [default: {default}]")
 
 
 def bundle(name: str, **options: Decorator) -> Decorator:
@@ -106,7 +133,7 @@ def bundle(name: str, **options: Decorator) -> Decorator:
 
 preprocessing = bundle(
     "preprocessing",
-    size=click.option("--size", type=POSITIVE, help="Side of the model's input, in pixels."),
+    size=click.option("--size", type=Size(), help="Side of the model's input in pixels, or its height and width."),
     mean=click.option("--mean", type=Several(click.FLOAT, "X"), help="Subtracted after scaling to 0..1."),
     std=click.option("--std", type=Several(click.FLOAT, "X"), help="Divided by, after the mean."),
     resize=click.option(
@@ -116,4 +143,6 @@ preprocessing = bundle(
     filter=click.option(
         "--filter", type=click.Choice(["nearest", "bilinear", "bicubic", "lanczos"]), help="Resize filter."
     ),
+    order=click.option("--order", type=click.Choice(["rgb", "bgr"]), help="The model's channel order."),
+    layout=click.option("--layout", type=click.Choice(["nchw", "nhwc"]), help="Channels first, or last."),
 )

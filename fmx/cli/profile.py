@@ -11,7 +11,7 @@ import msgspec
 
 from fmx.cli import options
 from fmx.cli.output import emit, optional, say, table
-from fmx.core.files import check_writable
+from fmx.core.files import claim
 
 if TYPE_CHECKING:
     from fmx.profiler.measurement import Measurement
@@ -71,8 +71,7 @@ def profile(
     files, thread_counts = (models + more_models) or (None,), threads or (None,)
     if max_latency and not tune:
         raise click.UsageError("--max-latency needs --tune.")
-    if html:
-        check_writable(html, *files)
+    click.get_current_context().with_resource(claim(html, inputs=files))
     for settings in product(files, device, thread_counts) if tune else ():
         _print_tuning(tuner.tune(*settings, max_latency, seconds / 2), as_json)
     if tune and not (html or layers):

@@ -1,5 +1,6 @@
 """fmx serve."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,11 @@ _limits = options.bundle(
 @options.model
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but a loopback address needs an API key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
-@click.option("--api-key", envvar="FMX_API_KEY", show_envvar=True, help="Require 'Authorization: Bearer KEY'.")
+@click.option("--api-key", help="Require 'Authorization: Bearer KEY'.  [default: $FMX_API_KEY]")
 @click.option("--allow-anonymous", is_flag=True, help="Serve other machines with no API key.")
 @_limits
 @options.labels
+@options.task
 @options.preprocessing
 @options.device
 @options.threads
@@ -76,5 +78,6 @@ def serve(
     """Serve a model over HTTP: /predict, the Open Inference Protocol, and a page to try it."""
     from fmx.server import listener
 
+    api_key = os.environ.get("FMX_API_KEY") if api_key is None else api_key  # click would take an empty one as unset
     classifier = listener.Classifier(model, **settings)
     listener.serve(classifier, host, port, api_key=api_key, allow_anonymous=allow_anonymous, limits=Limits(**limits))

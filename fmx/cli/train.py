@@ -9,6 +9,7 @@ import click
 
 from fmx.cli import options
 from fmx.cli.output import emit, optional, say, table
+from fmx.cli.process import keep_freed_memory
 
 
 def _settings(width: str, size: str, **more: options.Decorator) -> options.Decorator:
@@ -58,6 +59,7 @@ def train(data: Path | None, settings: dict[str, Any], labels: Path | None, outp
     """Train a classifier. The same command resumes a run that was stopped."""
     from fmx.training import fitting
 
+    keep_freed_memory()
     result = fitting.train(data, output, fitting.TrainSettings(**settings), labels)
     last = result.history[-1]
     if as_json:
@@ -81,6 +83,7 @@ def distill(
     """Train a small GoogLeNet on a model's outputs, then export and optimize it."""
     from fmx.optimizer import distillation
 
+    keep_freed_memory()
     result = distillation.distill(
         data, model, output or distillation.DEFAULT_STUDENT, replace(distillation.STUDENT, **settings), max_drop
     )

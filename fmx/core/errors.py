@@ -15,6 +15,17 @@ class LimitError(ImageError):
     """The input is past a stated limit."""
 
 
+class ModelError(FmxError):
+    """The model fails on input that is sound. `cause` leaves out its path, which is no business of a remote caller."""
+
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(path, cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.cause}"
+
+
 def first_line(error: BaseException) -> str:
     """Return the gist of a library's error, fit for a one-line message."""
     if isinstance(error, OSError) and error.strerror:

@@ -22,6 +22,7 @@ _MODULES = {
         "matplotlib",
     ),
     "serve": ("starlette", "uvicorn", "httptools", "prometheus_client", "python_multipart"),
+    "hf": ("transformers",),
     "ray": ("ray", "pyarrow", "pandas"),
 }
 

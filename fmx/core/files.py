@@ -3,8 +3,8 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fmx.core.errors import FmxError, first_line
@@ -17,8 +17,8 @@ ARTIFACTS = Path("artifacts")
 def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a hidden path to write, which replaces `path` only if the block succeeds."""
     check_writable(path)
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    target = _real(path)
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -39,9 +39,44 @@ def write_atomically(path: StrPath, content: bytes) -> None:
         partial.write_bytes(content)
 
 
+@contextmanager
+def claim(*outputs: StrPath | None, inputs: Iterable[StrPath | None] = ()) -> Iterator[None]:
+    """Before any long work, check that the outputs can be written, and keep other runs from them until it ends."""
+    sources = list(inputs)
+    with ExitStack() as stack:
+        for path in filter(None, outputs):
+            check_writable(path, *sources)
+            stack.enter_context(_locked(path))
+        yield
+
+
+@contextmanager
+def _locked(path: StrPath) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    target = _real(path)
+    marker = target.with_name(f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.lock")
+    try:
+        held = FileLock(marker).acquire(blocking=False)
+    except Timeout:
+        raise FmxError(f"{path} is already an output, of this run or of another; choose another path") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows keeps an open file, and the release removes it
+                marker.unlink()
+
+
+def _real(path: StrPath) -> Path:
+    return Path(os.path.realpath(path))
+
+
 def check_writable(path: StrPath, *inputs: StrPath | None) -> None:
-    """Fail before any long work if `path` cannot be written, or would replace one of the `inputs`."""
-    target = Path(path).resolve()
+    """Fail if `path` cannot be written, or would replace one of the `inputs`."""
+    target = _real(path)
+    if target.is_symlink():
+        raise FmxError(f"cannot write {path}: it is a link that leads back to itself")
     if target.exists():
         if not target.is_file():
             raise FmxError(f"cannot write {path}: it is not a regular file; name a file")

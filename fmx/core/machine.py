@@ -1,13 +1,12 @@
 """What this machine offers."""
 
-import ctypes
 import math
 import os
 import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 @cache
@@ -39,12 +38,17 @@ def describe_machine() -> str:
     return f"{name} ({', '.join([f'{usable_cpus()} CPUs', *kernels])}), {platform.system()}"
 
 
-def keep_freed_memory() -> None:
-    """Make glibc reuse large blocks. Mapping them afresh at every step takes a third of the time of training."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables that a library reads, and put back what the host had."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _read(path: Path) -> str:

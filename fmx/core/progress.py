@@ -1,10 +1,24 @@
 """Notes and progress bars. Both go to standard error, and only when the `fmx` logger is at INFO."""
 
+import io
 import logging
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 log = logging.getLogger("fmx")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hide what a library logs, warns and prints to standard error meanwhile."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)
 
 
 @contextmanager

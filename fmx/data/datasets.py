@@ -1,6 +1,6 @@
 """Pictures with their labels, to be split, batched and matched to a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,25 +8,29 @@ import numpy as np
 from fmx.core.card import Card, Preprocessing
 from fmx.core.errors import FmxError, ImageError
 from fmx.core.progress import log
-from fmx.data import labels as label_files
+from fmx.core.statistics import is_clearly_more
+from fmx.data.class_matching import class_readings, label_finder, only_reading, simplified, tag_indices
 from fmx.data.idx import IdxFile
-from fmx.data.images import Picture
+from fmx.data.labels import FASHION_MNIST, numbered, whole_number
 from fmx.data.preprocess import decode, prepare, to_tensor
+
+_REFEREED_PICTURES = 100
 
 
 @dataclass(frozen=True)
 class Dataset:
     """A view of some pictures. Nothing is decoded until it is asked for."""
 
-    pictures: Sequence[str] | IdxFile
+    pictures: list[str] | IdxFile
     rows: np.ndarray  # which of the pictures are in this view
-    targets: np.ndarray | None  # per row, an index into `classes`
+    targets: np.ndarray | None  # per row: an index into `classes` or, for tags, a truth value for each class
     classes: tuple[str, ...]
+    origin: str = "the data"  # for messages
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def picture(self, position: int) -> Picture:
+    def picture(self, position: int) -> str | np.ndarray:
         return self.pictures[int(self.rows[position])]
 
     def name(self, position: int) -> str:
@@ -69,28 +73,47 @@ class Dataset:
     def batches(self, size: int) -> "list[Dataset]":
         return [self.select(slice(start, start + size)) for start in range(0, len(self), size)]
 
-    def matched_to(self, card: Card) -> "Dataset":
-        """Return the same pictures, with targets that index the model's labels."""
+    def matched_to(self, card: Card, answers: "Callable[[Dataset], np.ndarray] | None" = None) -> "Dataset":
+        """Return the same pictures, with targets in the model's terms.
+
+        Class numbers can fit the model whether they count from 0 or from 1. Its `answers` may then settle which.
+        """
         if self.targets is None:
             return self
-        names = self.classes
-        if isinstance(self.pictures, IdxFile):
-            # Bare numbers fit any model with enough classes, so a full-sized set must have just as many.
-            if len(names) != len(card.labels) and len(self.pictures) >= 20 * len(names):
-                raise FmxError(f"the data has {len(names)} classes, but the model has {len(card.labels)}")
-            if card.labels == label_files.numbered(len(card.labels)) or names == label_files.FASHION_MNIST:
-                names = _names_or_numbers(names, card)
-        indices = np.array(label_files.match_classes(names, card))
-        return replace(self, targets=indices[self.targets], classes=card.labels)
+        names = self._idx_names(card) if isinstance(self.pictures, IdxFile) else self.classes
+        if card.task == "multi-label":
+            return replace(self, targets=_as_tags(self.targets, tag_indices(names, card), card), classes=card.labels)
+        readings = [list(range(len(names)))] if names == card.labels else class_readings(names, card)
+        if len(readings) > 1 and answers:
+            readings = self._borne_out(readings, answers)
+        return replace(self, targets=np.array(only_reading(names, readings, card))[self.targets], classes=card.labels)
+
+    def _borne_out(self, readings: list[list[int]], answers: "Callable[[Dataset], np.ndarray]") -> list[list[int]]:
+        sample = self.shuffled().select(slice(_REFEREED_PICTURES)).readable()
+        given = answers(sample) if len(sample) else np.empty(0)
+        right = [int((np.array(reading)[sample.targets] == given).sum()) for reading in readings]
+        start = int(np.argmax(right))
+        if not is_clearly_more(right[start], right[1 - start], z=2):
+            return readings
+        log.info(f"the class numbers of {self.origin} count from {start}, as the model's answers show")
+        return [readings[start]]
+
+    def _idx_names(self, card: Card) -> tuple[str, ...]:
+        """IDX files hold numbers: a model may spell their names its own way, but not in another order."""
+        names, find = self.classes, label_finder(card)
+        # Bare numbers fit any model with enough classes, so a full-sized set must have just as many.
+        if len(names) != len(card.labels) and len(self.pictures) >= 20 * len(names):
+            raise FmxError(f"the data has {len(names)} classes, but the model has {len(card.labels)}")
+        if all(map(find, names)) or all(whole_number(name) is not None for name in names):
+            return names
+        same = sum(simplified(ours) == simplified(theirs) for ours, theirs in zip(names, card.labels, strict=False))
+        is_respelt = names == FASHION_MNIST and 2 * same >= len(names)
+        return card.labels[: len(names)] if is_respelt or card.labels == numbered(len(card.labels)) else names
 
 
-def _names_or_numbers(names: tuple[str, ...], card: Card) -> tuple[str, ...]:
-    """IDX files hold numbers: a model may spell their names its own way, but not in another order."""
-    known = {label_files.simplified(label) for label in card.labels}
-    if all(label_files.simplified(name) in known for name in names):
-        return names
-    agree = sum(
-        label_files.simplified(a) == label_files.simplified(b) for a, b in zip(names, card.labels, strict=False)
-    )
-    by_number = card.labels == label_files.numbered(len(card.labels)) or 2 * agree >= len(names)
-    return label_files.numbered(len(names)) if by_number else names
+def _as_tags(targets: np.ndarray, tags_by_class: list[list[int]], card: Card) -> np.ndarray:
+    tags = np.zeros((len(targets), len(card.labels)), bool)
+    for number, indices in enumerate(tags_by_class):
+        has_class = targets == number if targets.ndim == 1 else targets[:, number]
+        tags[np.ix_(has_class, np.array(indices, int))] = True
+    return tags

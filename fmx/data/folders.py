@@ -1,18 +1,23 @@
 """Finding the pictures in folders."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
 from fmx.data.images import looks_like_image
+from fmx.data.splits import split_of
+
+WHOLE_TABLES = ("labels.csv", "metadata.csv", "_classes.csv")
 
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
 
 
-def find_images(paths: Iterable[StrPath]) -> Iterator[str]:
+def find_images(paths: StrPath | Iterable[StrPath]) -> Iterator[str]:
     """Yield named files as they are, and the pictures under named folders in sorted order."""
-    for path in (os.fspath(each) for each in paths):
+    for each in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.fspath(each)
         if os.path.isdir(path):
             yield from _walk(path, frozenset())
         else:
@@ -22,9 +27,15 @@ def find_images(paths: Iterable[StrPath]) -> Iterator[str]:
 def check_not_data(path: StrPath) -> None:
     """Refuse to write a report over a picture or a file of labels, which a data folder may have supplied."""
     name = os.path.basename(os.path.realpath(path)).lower()
-    is_data = name in ("labels.csv", "labels.txt") or "-ubyte" in name
+    is_data = name == "labels.txt" or is_label_table(name) or "-ubyte" in name
     if os.path.isfile(path) and (is_data or looks_like_image(os.fspath(path))):
         raise FmxError(f"{path} holds pictures or labels; choose another output path")
+
+
+def is_label_table(name: str) -> bool:
+    """Say whether a file's name is that of a whole data set's table, or of one split's, such as train_labels.csv."""
+    is_plain = re.fullmatch(r"(?i)[a-z]+([ _-]?(labels?|set|data|classes))?\.csv", name)
+    return name.lower() in WHOLE_TABLES or bool(is_plain and split_of(name.removesuffix(".csv")))
 
 
 def visible_names(folder: StrPath) -> list[str]:

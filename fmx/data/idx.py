@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import shutil
 import struct
 import tempfile
@@ -14,7 +15,12 @@ from typing import IO
 import numpy as np
 
 from fmx.core.errors import FmxError, first_line
+from fmx.data.labels import FASHION_MNIST, read_labels
 
+IDX_IMAGES = re.compile(r".*images[-.]idx[34]-ubyte(\.gz)?")
+
+# MNIST uses the same file names, so Fashion-MNIST is known by how its two label files begin.
+_FASHION_MNIST_OPENINGS = ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7])
 _UNSIGNED_BYTES = b"\x00\x00\x08"
 
 
@@ -51,6 +57,29 @@ class IdxFile:
             self._file.seek(self._start + first * record)
             content = self._file.read(count * record)
         return np.frombuffer(content, np.uint8).reshape(count, *self.shape[1:])
+
+
+def read_idx_labels(images: Path, count: int) -> tuple[np.ndarray | None, tuple[str, ...]]:
+    """Return the targets and the class names that go with a file of pictures, if there are any."""
+    stem = re.sub(r"images([-.])idx[34]-ubyte.*", r"labels\1idx1-ubyte", images.name)
+    path = next((path for name in (stem, f"{stem}.gz") if (path := images.with_name(name)).is_file()), None)
+    if path is None:
+        return None, ()
+    file = IdxFile(path)
+    if file.shape != (count,):
+        raise FmxError(f"{path} has {len(file)} labels for {count} images")
+    targets = file.read(0, count).astype(np.int64)
+    if (names := images.with_name("labels.txt")).exists():
+        classes = read_labels(names).labels
+        if targets.min() == 1 and targets.max() == len(classes):
+            targets -= 1
+        if targets.max() >= len(classes):
+            raise FmxError(f"{names} has {len(classes)} names, but the labels go up to {targets.max()}")
+        return targets, classes
+    if targets[:10].tolist() in _FASHION_MNIST_OPENINGS and targets.max() < len(FASHION_MNIST):
+        return targets, FASHION_MNIST
+    present, targets = np.unique(targets, return_inverse=True)
+    return targets, tuple(map(str, present))
 
 
 def _unpacked(path: Path) -> IO[bytes]:

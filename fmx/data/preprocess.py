@@ -1,5 +1,6 @@
 """The one path from a picture to a model's input, for training, calibration, evaluation, inference and serving."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,12 +27,17 @@ def decode(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS
     def background(cutout: Image.Image) -> int:
         return backdrop_for(cutout, recipe.background) if recipe.garment else recipe.background
 
-    return read_image(picture, "L" if recipe.channels == 1 else "RGB", background, min_side, max_pixels)
+    # A garment may differ from its background in colour alone.
+    mode = None if recipe.garment else _mode(recipe)
+    return read_image(picture, mode, background, min_side, max_pixels)
 
 
 def fit(image: Image.Image, recipe: Preprocessing) -> Fitted:
     framed = frame_garment(image) if recipe.garment else None
-    return Fitted(np.asarray(_resize_and_crop(framed or image, recipe)), framed is not None)
+    image = framed or image
+    if image.mode != _mode(recipe):
+        image = image.convert(_mode(recipe))
+    return Fitted(np.asarray(_resize_and_crop(image, recipe)), framed is not None)
 
 
 def prepare(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Fitted:
@@ -39,16 +45,22 @@ def prepare(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXEL
 
 
 def to_tensor(pixels: Sequence[np.ndarray], recipe: Preprocessing) -> np.ndarray:
-    """Stack fitted pictures into a normalised float32 NCHW batch."""
-    batch = np.empty((len(pixels), *recipe.shape), np.float32)
+    """Stack fitted pictures into a normalised float32 batch, in the model's channel order and layout."""
+    batch = np.empty((len(pixels), recipe.channels, *recipe.size), np.float32)
     for slot, picture in zip(batch, pixels, strict=True):
         slot[...] = picture if picture.ndim == 2 else picture.transpose(2, 0, 1)
+    if recipe.order == "bgr":
+        batch = batch[:, ::-1].copy()
     batch /= 255
     if any(recipe.mean):
         batch -= np.array(recipe.mean, np.float32)[:, None, None]
     if any(value != 1 for value in recipe.std):
         batch /= np.array(recipe.std, np.float32)[:, None, None]
-    return batch
+    return batch if recipe.layout == "nchw" else np.ascontiguousarray(batch.transpose(0, 2, 3, 1))
+
+
+def _mode(recipe: Preprocessing) -> str:
+    return "L" if recipe.channels == 1 else "RGB"
 
 
 def _resize_and_crop(image: Image.Image, recipe: Preprocessing) -> Image.Image:
@@ -61,7 +73,8 @@ def _resize_and_crop(image: Image.Image, recipe: Preprocessing) -> Image.Image:
             full_height = full_width * image.height // image.width
         else:
             full_width = full_height * image.width // image.height
-    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+    whole = math.floor if recipe.crop_rounds_down else round
+    left, top = whole((full_width - width) / 2), whole((full_height - height) / 2)
     box = (left, top, left + width, top + height)
     if full_width * full_height > _MAX_ENLARGED_ASPECT * width * height:
         # A thin strip would be enlarged to gigabytes before its crop.

@@ -28,9 +28,12 @@ class _Recorder(fx.Interpreter):
         return result
 
 
-def first_divergence(module: nn.Module, model: ModelFile, batch: np.ndarray, precision: str) -> str:
+def first_divergence(module: nn.Module, model: ModelFile, batch: np.ndarray, precision: str) -> str | None:
     """Compare each value that the file and the traced module share by name, and blame the first that differs."""
-    recorder = _Recorder(trace(module, batch.shape[1:])[1].module())
+    program = trace(module, batch.shape[1:])[1]
+    if program is None:
+        return None
+    recorder = _Recorder(program.module())
     inputs = np.concatenate([batch, batch])[:3]  # the traced program takes two or more
     with torch.no_grad():
         recorder.run(torch.from_numpy(inputs.copy()))

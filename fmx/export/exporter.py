@@ -1,31 +1,32 @@
 """Export: trace, simplify, verify, and only then write."""
 
 import copy
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from fmx.core.card import Card, Source, Target
-from fmx.core.errors import FmxError, first_line
-from fmx.core.files import StrPath, check_writable, write_atomically
+from fmx.core.card import Card, Source, Target, Task
+from fmx.core.errors import FmxError, first_line, some
+from fmx.core.files import StrPath, claim, write_atomically
 from fmx.core.progress import log
-from fmx.data.data_folders import open_dataset
-from fmx.data.datasets import Dataset
-from fmx.data.labels import Labels, check_label_count, numbered, read_labels
-from fmx.export.parity import Parity, compare
-from fmx.export.tracing import check_exportable, trace
+from fmx.data.class_matching import distinct_classes, label_finder
+from fmx.data.data_folders import DataFolder
+from fmx.data.labels import Labels, check_label_count, numbered, read_labels, whole_number
+from fmx.data.recipes import Recipe, given_fields, revised
+from fmx.export.tracing import exportable, trace
+from fmx.export.verification import Verification, check
 from fmx.graph.packing import pack
 from fmx.graph.passes.runner import PassReport
 from fmx.graph.simplification import PASSES, clean_up, run_passes
-from fmx.models.architectures import ModelSpec, load_model
+from fmx.models.architectures import Loaded, ModelSpec, load_model
 from fmx.models.builders import own_module
-from fmx.runtime.card_overrides import ONE_SCORE, Recipe, revised
-from fmx.runtime.engines.session import Session, open_device
-from fmx.runtime.evaluation import wilson_interval
+from fmx.models.weights import weights_hash
+from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
 
 
@@ -34,7 +35,7 @@ class Export:
     path: Path
     card: Card
     passes: list[PassReport]
-    parity: Parity
+    parity: Verification
 
 
 def export_model(
@@ -43,6 +44,7 @@ def export_model(
     *,
     preprocessing: Recipe | None = None,
     labels: Labels | None = None,
+    task: Task = "single-label",
     input_shape: Sequence[int] | None = None,
     data: StrPath | None = None,
     target: Target = "cpu",
@@ -57,15 +59,17 @@ def export_model(
         module = copy.deepcopy(module, _computed_tensors(module)).cpu().float().eval()
     except Exception as error:
         raise FmxError(f"cannot copy the module: {first_line(error)}") from error
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.numpy().tobytes())
+    names, aliases = ((), {}) if labels is None else read_labels(labels)
     card = Card(
-        labels=() if labels is None else read_labels(labels),
-        preprocessing=None if preprocessing is None else revised(own_module(module).preprocessing, preprocessing),
-        source=Source(architecture=type(module).__name__, sha256=digest.hexdigest()),
+        labels=names,
+        aliases=aliases,
+        preprocessing=None if preprocessing is None else revised(own_module(module).known, preprocessing),
+        task=task,
+        source=Source(architecture=type(module).__name__, sha256=weights_hash(module)),
     )
-    return _export(module, card, Path(path), data, target, tuple((input_shape or ())[1:]))
+    loaded = Loaded(module, card, frozenset(() if names else ["labels"]), frozenset(given_fields(preprocessing)))
+    with claim(path):
+        return _export(loaded, Path(path), data, target, tuple((input_shape or ())[1:]))
 
 
 def _computed_tensors(module: nn.Module) -> dict[int, Tensor]:
@@ -84,9 +88,8 @@ def export_checkpoint(
 ) -> Export:
     """Export a checkpoint, pretrained weights named by `spec.arch`, or else the bundled GoogLeNet."""
     labels_file = spec.labels if isinstance(spec.labels, str | Path) else None
-    check_writable(path, checkpoint, labels_file, (spec.arch or "").rpartition(":")[0])
-    module, card = load_model(checkpoint, spec)
-    return _export(module, card, Path(path), data, target)
+    with claim(path, inputs=[checkpoint, labels_file, (spec.arch or "").rpartition(":")[0]]):
+        return _export(load_model(checkpoint, spec), Path(path), data, target)
 
 
 def verify(
@@ -97,59 +100,62 @@ def verify(
     data: StrPath | None = None,
     device: str = "cpu",
     threads: int | None = None,
-) -> Parity:
-    """Compare a model file with PyTorch."""
-    file = ModelFile(model)
-    session = open_device(file, device, threads, exact=not file.card or file.card.precision == "fp32")
-    log.info(f"model {file.path} on {session.provider}")
-    module, card = load_model(checkpoint, spec, file.card)
-    if file.card and file.card.source.sha256 != card.source.sha256:
+) -> Verification:
+    """Compare a model file with PyTorch, and with the pictures' labels if they have any."""
+    file = ModelFile.read(model)
+    loaded = load_model(checkpoint, spec, file.card)
+    if file.card and file.card.source.sha256 != loaded.card.source.sha256:
         log.info(f"{file.path} was exported from another file than {checkpoint or 'the default weights'}")
-    file.card = file.card or card
-    check_exportable(module, file.input_shape)
-    return compare(module, session, None if data is None else open_dataset(data, "test"))
+    card = file.card or loaded.card
+    file = file.with_card(card)
+    session = open_session(file, device, threads, exact=card.precision == "fp32")
+    log.info(f"model {file.path} on {session.provider}")
+    module, _ = exportable(loaded.module, file.input_shape, len(card.labels))
+    folder = None if data is None else DataFolder(data, card.task == "multi-label")
+    return check(Loaded(module, card), session, folder)
 
 
-def _export(
-    module: nn.Module, card: Card, path: Path, data: StrPath | None, target: Target, shape: tuple[int, ...] = ()
-) -> Export:
+@torch.random.fork_rng(devices=[])
+def _export(loaded: Loaded, path: Path, data: StrPath | None, target: Target, shape: tuple[int, ...] = ()) -> Export:
     if target not in PASSES:
-        raise FmxError(f"unknown target {target!r}; choose {', '.join(PASSES)}")
-    check_writable(path)
+        raise FmxError(f"unknown target {target!r}; choose {', '.join(get_args(Target))}")
+    card = loaded.card
     shape = card.preprocessing.shape if card.preprocessing else shape
-    output = check_exportable(module, shape)
-    if card.preprocessing and output.shape == (1,):
-        raise FmxError(f"the model {ONE_SCORE}")
-    if output.ndim > 1 and (card.labels or data is not None):
+    folder = None if data is None else DataFolder(data, card.task == "multi-label")
+    module, output = exportable(loaded.module, shape, len(card.labels))
+    if sum(size > 1 for size in output.shape) <= 1 and card.preprocessing:
+        card = _labelled(card, output.numel(), folder) if "labels" in loaded.assumed else card
+    elif output.ndim > 1 and (card.labels or folder):
         raise FmxError(f"a classifier gives one score per class, not {tuple(output.shape)}; end it with a Flatten")
-    if output.ndim == 1 and card.preprocessing and not card.labels:
-        log.info("assumed labels (change them with --labels): the class numbers")
-        card = replace(card, labels=numbered(len(output)))
     if card.labels:
-        check_label_count(card.labels, output.numel())
-    dataset = None if data is None else open_dataset(data, "test").matched_to(card)
+        check_label_count(card, output.numel())
 
     model, folded = clean_up(trace(module, shape)[0])
     passes = [folded, *run_passes(model, PASSES[target])]
     steps = ("export", *(report.name for report in passes if report.applied != 0))
-    card = replace(card, target=target, steps=(*card.steps, *steps))
-    parity = compare(module, Session(pack(model, card, path), "cpu"), dataset)
-    if not parity.passed:
-        raise FmxError(f"verification failed, so {path} was not written: {parity}")
-    _check_accuracy(parity, card, dataset)
-    measured = {"max_abs_error": parity.max_abs_error, "inputs": parity.images, "nodes": len(model.graph)}
+    card = replace(card, target=target, steps=(*card.steps, *steps), activation=None)
+    card = replace(card, activation=pack(model, card, path).activation)
+    verified = check(loaded._replace(module=module, card=card), open_session(pack(model, card, path), "cpu"), folder)
+    if not verified.passed:
+        raise FmxError(f"verification failed, so {path} was not written: {verified}")
+    measured = {"max_abs_error": verified.max_abs_error, "inputs": verified.images, "nodes": len(model.graph)}
     card = replace(card, measured=card.measured | {"export": measured})
     write_atomically(path, pack(model, card, path).content)
-    return Export(path, card, passes, parity)
+    return Export(path, card, passes, verified)
 
 
-def _check_accuracy(parity: Parity, card: Card, dataset: Dataset | None) -> None:
-    """PyTorch and ONNX can agree while both get the wrong input. Labels catch that."""
-    if parity.accuracy is None:
-        return
-    log.info(f"top-1 is {parity.accuracy:.0%} on {parity.labelled} labelled pictures")
-    if parity.labelled >= 20 and wilson_interval(parity.accuracy, parity.labelled)[0] <= 1 / len(card.labels):
-        advice = "that is no better than chance; check the checkpoint, --labels, --mean, --std and --transform-input"
-        if dataset is not None:
-            raise FmxError(f"top-1 is {parity.accuracy:.0%} on the labelled pictures, and {advice}")
-        log.warning(f"on Fashion-MNIST {advice}")
+def _labelled(card: Card, scores: int, folder: DataFolder | None) -> Card:
+    """Give labels to a model that states none: those usual for it, or the data's classes, or numbers."""
+    count = 2 if scores == 1 and card.task == "single-label" else scores
+    pictures = None if folder is None else folder.training() if folder.has_training else folder.for_scoring()
+    classes = pictures.classes if pictures else ()
+    find = label_finder(card)
+    fits_usual = card.labels and all(find(name) or whole_number(name) is not None for name in classes)
+    if len(classes) != count:
+        classes = distinct_classes(classes)
+    if len(classes) == count and not fits_usual:
+        card = replace(card, labels=classes, aliases={})
+    elif len(card.labels) != count:
+        card = replace(card, labels=numbered(count), aliases={})
+    log.info(f"assumed labels (change them with --labels): {some(card.labels, 12)}")
+    return card

@@ -11,8 +11,10 @@ from fmx.core.card import Card
 from fmx.core.errors import FmxError
 from fmx.data.data_folders import SAMPLE, open_dataset
 from fmx.data.datasets import Dataset
+from fmx.data.preprocess import to_tensor
 from fmx.export.divergence import first_divergence
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.session import Session, random_batch
+from fmx.runtime.scoring import Scoring, agree
 
 # None of these is the traced batch size.
 _RANDOM_BATCHES = (1, 3)
@@ -34,8 +36,6 @@ class Parity:
     first_divergence: str | None
     images: int
     provider: str
-    labelled: int  # how many of the pictures have labels
-    accuracy: float | None  # of the file, on those
 
     def __str__(self) -> str:
         where = f"; the first layer that diverges is {self.first_divergence}" if self.first_divergence else ""
@@ -56,7 +56,7 @@ def tolerance_for(expected: np.ndarray, precision: str) -> float:
 def compare(module: nn.Module, session: Session, data: Dataset | None = None) -> Parity:
     """Run both on real and random inputs. Without `data`, the real ones are the bundled sample."""
     card = session.model.card or Card()
-    precision = "int8" if any(step.startswith("prune") for step in card.steps) else card.precision
+    precision = "int8" if card.approximate else card.precision
     real = _real_pictures(card, data)
     batches = (
         [batch.tensor(card.preprocessing) for batch in real.batches(_REAL_BATCH)] if real and card.preprocessing else []
@@ -65,10 +65,11 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
         batches += [_noise(session, size) for size in _RANDOM_BATCHES]
 
     worst, error, tolerance = batches[0], 0.0, 0.0
-    worst_ratio, agreements, answers = -1.0, [], []
+    worst_ratio, agreements = -1.0, []
     for batch in batches:
         with torch.no_grad():
             expected = module(torch.from_numpy(batch.copy())).numpy()
+        expected = expected.reshape(len(batch), -1) if card.preprocessing and card.labels else expected
         actual = _run(session, batch, expected)
         allowed, difference = tolerance_for(expected, precision), float(np.abs(actual - expected).max())
         if precision == "fp32" and allowed < difference <= _MAX_ROUNDING_FACTOR * allowed:
@@ -78,17 +79,21 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
             worst, tolerance, worst_ratio = batch, allowed, ratio
         error = float(np.maximum(error, difference))
         if expected.ndim == 2:
-            answers += actual.argmax(1).tolist()
-            tie = 0.0 if precision == "int8" else allowed
-            agreements += (expected[np.arange(len(batch)), actual.argmax(1)] >= expected.max(1) - tie).tolist()
+            agreements += _agreements(
+                expected, actual, Scoring.of(session.model), 0 if precision == "int8" else allowed
+            )
 
     agreement = float(np.mean(agreements)) if agreements else 1.0
     passed = bool(worst_ratio <= 1 and agreement >= _MIN_AGREEMENT[precision])
     layer = None if passed else first_divergence(module, session.model, worst, precision)
-    targets = real.targets if real and real.targets is not None else np.empty(0)
-    accuracy = float(np.mean(targets == answers[: len(targets)])) if len(targets) else None
-    images = sum(map(len, batches))
-    return Parity(passed, error, tolerance, agreement, layer, images, session.provider, len(targets), accuracy)
+    return Parity(passed, error, tolerance, agreement, layer, sum(map(len, batches)), session.provider)
+
+
+def _agreements(expected: np.ndarray, actual: np.ndarray, scoring: Scoring, tie: float) -> list[bool]:
+    """An answer that PyTorch gives by no more than `tie` may go either way."""
+    theirs, ours = scoring.logits(expected), scoring.logits(actual)
+    is_tie = scoring.margins(theirs) <= tie
+    return (agree(scoring.answers(theirs), scoring.answers(ours)) | is_tie).tolist()
 
 
 def _own_rounding_error(module: nn.Module, batch: np.ndarray, expected: np.ndarray) -> float:
@@ -98,26 +103,23 @@ def _own_rounding_error(module: nn.Module, batch: np.ndarray, expected: np.ndarr
             exact = copy.deepcopy(module).double()(torch.from_numpy(batch).double()).numpy()
     except RuntimeError:  # forward makes float32 tensors of its own
         return 0.0
-    return float(np.abs(exact - expected).max())
+    return float(np.abs(exact.reshape(expected.shape) - expected).max())
 
 
 def _real_pictures(card: Card, data: Dataset | None) -> Dataset | None:
     if card.preprocessing is None:
         return None
     if data is not None:
-        return data.matched_to(card).shuffled().select(slice(_DATA_IMAGES)).readable()
-    sample = open_dataset(SAMPLE, "train").select(slice(_SAMPLE_IMAGES))
-    if card.preprocessing.garment and len(card.labels) == len(sample.classes):
-        return sample.matched_to(card)
-    return Dataset(sample.pictures, sample.rows, None, ())
+        return data.shuffled().select(slice(_DATA_IMAGES)).readable()
+    return open_dataset(SAMPLE, "train").select(slice(_SAMPLE_IMAGES))
 
 
 def _noise(session: Session, size: int) -> np.ndarray:
-    batch, recipe = session.model.random_batch(size), session.model.card and session.model.card.preprocessing
+    recipe = session.model.card and session.model.card.preprocessing
     if not recipe:
-        return 2 * batch - 1
-    mean, std = (np.array(values, np.float32)[:, None, None] for values in (recipe.mean, recipe.std))
-    return (batch - mean) / std
+        return 2 * random_batch(session.model, size) - 1
+    pixels = np.random.default_rng(size).integers(0, 256, (size, *recipe.size, recipe.channels), np.uint8)
+    return to_tensor(list(pixels), recipe)
 
 
 def _run(session: Session, batch: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -1,13 +1,10 @@
 """PyTorch to a stock ONNX graph whose nodes bear the modules' names."""
 
 import ast
-import contextlib
 import io
-import logging
 import re
-import warnings
 from collections import Counter
-from collections.abc import Iterator
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -15,13 +12,18 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from fmx.core.errors import FmxError, first_line
-from fmx.graph.graphs import IR_VERSION, OPSET
+from fmx.core.progress import silenced
+from fmx.export.translations import TRANSLATIONS
+from fmx.graph.graphs import IR_VERSION, OPSET, deserialize
+from fmx.models.logits import WRAPPED_NAME, Logits, returning_logits
 
 TRACED_BATCH = 2
 
+_FORM: dict[str, Any] = {"input_names": ["input"], "output_names": ["logits"], "opset_version": OPSET}
 
-def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
-    """Refuse what no export could get right, and return an output for one input."""
+
+def exportable(module: nn.Module, shape: tuple[int, ...], classes: int = 0) -> tuple[nn.Module, Tensor]:
+    """Refuse what no export could get right. Return a module that gives one tensor, and its output for one input."""
     inputs = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
     try:
         with torch.no_grad():
@@ -30,8 +32,10 @@ def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
         raise FmxError(
             f"the model fails on a 1x{'x'.join(map(str, shape))} input: {first_line(error)}; check --size"
         ) from error
-    if not isinstance(single, Tensor) or not single.is_floating_point() or not single.ndim:
-        raise FmxError(f"forward must return one float tensor, not {type(single).__name__}; wrap the model")
+    if not isinstance(single, Tensor):
+        return exportable(returning_logits(module, single, classes), shape)
+    if not single.is_floating_point():
+        raise FmxError(f"forward must return scores, not {single.dtype}; leave out the argmax or the threshold")
     try:
         with torch.no_grad():
             first, second = module(inputs.clone()), module(inputs.clone())
@@ -46,29 +50,40 @@ def check_exportable(module: nn.Module, shape: tuple[int, ...]) -> Tensor:
         raise FmxError(
             "two PyTorch runs disagree, so forward is random in eval mode; give dropout training=self.training"
         )
-    return first[0]
+    return module, first[0]
 
 
-def trace(module: nn.Module, shape: tuple[int, ...]) -> tuple[ir.Model, torch.export.ExportedProgram]:
-    """Return the graph, and the PyTorch program whose node names its values share."""
+def trace(module: nn.Module, shape: tuple[int, ...]) -> tuple[ir.Model, torch.export.ExportedProgram | None]:
+    """Return the graph, and the PyTorch program whose node names its values share. TorchScript has no such program."""
     example = (torch.zeros(TRACED_BATCH, *shape),)
+    is_script = any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
     try:
-        with _quiet():
-            program = torch.export.export(
-                module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False
-            )
-            exported = torch.onnx.export(
-                program, input_names=["input"], output_names=["logits"], opset_version=OPSET, dynamo=True, verbose=False
-            )
+        with silenced():  # the exporter warns about its own internals, and prints whole graphs when it fails
+            model, program = (_export_script(module, example), None) if is_script else _export_eager(module, example)
     except Exception as error:
         raise FmxError(f"PyTorch cannot export the model{_where(error)}: {first_line(_root(error))}") from error
-    assert exported is not None and exported.exported_program is not None
-    model = exported.model
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "fmx", None
-    _name_nodes(model, module)
+    if program:
+        _name_nodes(model, module)
     _name_batch(model)
     ClearMetadataAndDocStringPass()(model)  # it holds absolute paths and source lines
-    return model, exported.exported_program
+    return model, program
+
+
+def _export_eager(module: nn.Module, example: tuple[Tensor]) -> tuple[ir.Model, torch.export.ExportedProgram | None]:
+    program = torch.export.export(module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False)
+    exported = torch.onnx.export(program, dynamo=True, custom_translation_table=TRANSLATIONS, verbose=False, **_FORM)
+    assert exported is not None
+    return exported.model, exported.exported_program
+
+
+def _export_script(module: nn.Module, example: tuple[Tensor]) -> ir.Model:
+    """Only PyTorch's older exporter reads TorchScript."""
+    file: Any = io.BytesIO()
+    script = module if isinstance(module, torch.jit.ScriptModule) else torch.jit.trace(module, example)
+    batch = {name: {0: "batch"} for name in ("input", "logits")}
+    torch.onnx.export(script, example, file, dynamo=False, dynamic_axes=batch, **_FORM)
+    return deserialize(file.getvalue())
 
 
 def _name_nodes(model: ir.Model, module: nn.Module) -> None:
@@ -85,6 +100,7 @@ def _name_nodes(model: ir.Model, module: nn.Module) -> None:
         if node.op_type in ("Conv", "Gemm") and (not path or path in norms) and (weight := node.inputs[1]):
             path = (weight.name or "").rpartition(".")[0] or path
         name = path if path in leaves else f"{path}/{node.op_type}".lstrip("/")
+        name = name.removeprefix(f"{WRAPPED_NAME}.") if isinstance(module, Logits) else name
         seen[name] += 1
         node.name = name if seen[name] == 1 else f"{name}#{seen[name]}"
 
@@ -98,18 +114,6 @@ def _name_batch(model: ir.Model) -> None:
             value.shape = ir.Shape(["batch" if size == batch else size for size in value.shape])
     for value in model.graph.initializers.values():
         value.metadata_props.clear()
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals, and prints whole graphs when it fails."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(previous)
 
 
 def _root(error: BaseException) -> BaseException:

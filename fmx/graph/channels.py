@@ -1,7 +1,7 @@
 """Which channels can be removed, and everywhere that each one goes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +9,9 @@ import onnx_ir as ir
 from scipy.cluster.hierarchy import DisjointSet
 
 from fmx.graph import graphs
+from fmx.graph.operators import operator_of
 
 BLOCK = 16  # the INT8 kernels work on this many output channels at once
-
-_PER_CHANNEL = (
-    *graphs.MONOTONIC_ACTIVATIONS, "LeakyRelu", "Elu", "HardSwish", "HardSigmoid", "Erf", "Identity",
-    "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool",
-)  # fmt: skip
 
 Kept = Mapping[int, np.ndarray]  # group -> the channels that stay, in order
 
@@ -65,64 +61,82 @@ def is_flatten(node: ir.Node) -> bool:
 def _keeps_channels(node: ir.Node) -> bool:
     axes = graphs.constant(node, 3) if graphs.is_op(node, "Slice") else None
     is_spatial_slice = axes is not None and bool((axes >= 2).all())
-    return graphs.is_op(node, *_PER_CHANNEL) or has_channel_parameters(node) or is_flatten(node) or is_spatial_slice
+    return operator_of(node).keeps_channels or has_channel_parameters(node) or is_flatten(node) or is_spatial_slice
 
 
 def map_channels(model: ir.Model) -> ChannelMap:
     """Follow the channels through the graph. Those that reach an operator not known here are left alone."""
-    widths: list[int] = []
-    tied, frozen = DisjointSet(), set[int]()
-    layouts: dict[ir.Value, tuple[int, ...]] = {}
-
-    def start(value: ir.Value, prunable: bool) -> None:
-        group = len(widths)
-        widths.append((*graphs.sizes(value), 0)[0])
-        tied.add(group)
-        layouts[value] = (group,)
-        if not prunable:
-            frozen.add(group)
-
+    flow = _Flow()
     for value in model.graph.inputs:
-        start(value, prunable=False)
+        flow.start(value, prunable=False)
     for node in model.graph:
-        output, inputs = node.outputs[0], graphs.operands(node)
-        known = [layouts[value] for value in inputs if value in layouts]
-        shapes = [[widths[group] for group in layout] for layout in known]
-        # After a Flatten, a channel spans many columns, which only a dense layer knows how to read.
-        plain = all(sum(shape) == (*graphs.sizes(v), 0)[0] > 0 for shape, v in zip(shapes, inputs, strict=False))
-        plain = plain and bool(inputs) and inputs[0] in layouts and len(node.outputs) == 1
-        scalars = sum(getattr(graphs.constant(node, index), "size", 0) == 1 for index in range(len(node.inputs)))
-        same_rank = (
-            len({len(graphs.sizes(value)) for value in (*inputs, output) if value in layouts or value is output}) == 1
-        )
+        flow.follow(node)
+    flow.freeze(model.graph.outputs)
 
-        if is_dense(node) and inputs[0] in layouts:
-            start(output, prunable=True)
-        elif plain and _keeps_channels(node):
-            layouts[output] = known[0]
-        elif plain and graphs.is_op(node, "Concat") and graphs.on_channels(node) and len(known) == len(inputs):
-            layouts[output] = sum(known, ())
-        elif (
-            plain
-            and graphs.is_op(node, "Add", "Mul", "Div")
-            and len(known) + scalars == 2
-            and same_rank
-            and shapes[0] == shapes[-1]
-        ):
-            layouts[output] = known[0]
-            for pair in zip(known[0], known[-1], strict=True):
-                tied.merge(*pair)
-        else:
-            frozen.update(group for layout in known for group in layout)
-            for value in node.outputs:
-                start(value, prunable=False)
-    frozen.update(group for value in model.graph.outputs for group in layouts.get(value, ()))
-
-    groups = {tied[group]: widths[group] for group in range(len(widths))}
-    prunable = {group for group, width in groups.items() if width > BLOCK} - {tied[group] for group in frozen}
-    named = {graphs.name_of(value): tuple(tied[group] for group in layout) for value, layout in layouts.items()}
+    tied = flow.tied
+    widths = {tied[group]: width for group, width in enumerate(flow.widths)}
+    prunable = {group for group, width in widths.items() if width > BLOCK} - {tied[group] for group in flow.frozen}
+    named = {graphs.name_of(value): tuple(tied[group] for group in layout) for value, layout in flow.layouts.items()}
     readers: dict[str, list[str]] = {}
     for node in filter(is_dense, model.graph):
         if prunable.intersection(named.get(source := graphs.name_of(graphs.operand(node)), ())):
             readers.setdefault(source, []).append(graphs.name_of(node))
-    return ChannelMap(groups, tuple(sorted(prunable)), named, readers)
+    return ChannelMap(widths, tuple(sorted(prunable)), named, readers)
+
+
+class _Flow:
+    """The groups of channels that have been met so far, and which of them must be cut together, or not at all."""
+
+    def __init__(self) -> None:
+        self.widths: list[int] = []
+        self.tied, self.frozen = DisjointSet(), set[int]()
+        self.layouts: dict[ir.Value, tuple[int, ...]] = {}
+
+    def start(self, value: ir.Value, prunable: bool) -> None:
+        group = len(self.widths)
+        self.widths.append(graphs.channel_count(value))
+        self.tied.add(group)
+        self.layouts[value] = (group,)
+        if not prunable:
+            self.frozen.add(group)
+
+    def freeze(self, values: Iterable[ir.Value]) -> None:
+        self.frozen.update(group for value in values for group in self.layouts.get(value, ()))
+
+    def follow(self, node: ir.Node) -> None:
+        output, inputs = node.outputs[0], graphs.operands(node)
+        flowing = [value for value in inputs if value in self.layouts]
+        starts_with_channels = bool(flowing) and flowing[0] is inputs[0]
+        is_plain = starts_with_channels and len(node.outputs) == 1 and all(map(self._is_unflattened, flowing))
+        if is_dense(node) and starts_with_channels:
+            self.start(output, prunable=True)
+        elif is_plain and _keeps_channels(node):
+            self.layouts[output] = self.layouts[flowing[0]]
+        elif is_plain and graphs.is_op(node, "Concat") and graphs.on_channels(node) and flowing == inputs:
+            self.layouts[output] = tuple(group for value in flowing for group in self.layouts[value])
+        elif is_plain and self._is_channelwise_arithmetic(node, flowing):
+            self.layouts[output] = self.layouts[flowing[0]]
+            for pair in zip(self.layouts[flowing[0]], self.layouts[flowing[-1]], strict=True):
+                self.tied.merge(*pair)
+        else:
+            self.freeze(flowing)
+            for value in node.outputs:
+                self.start(value, prunable=False)
+
+    def _group_widths(self, value: ir.Value) -> list[int]:
+        return [self.widths[group] for group in self.layouts[value]]
+
+    def _is_unflattened(self, value: ir.Value) -> bool:
+        """After a Flatten, a channel spans many columns, which only a dense layer knows how to read."""
+        channels = graphs.channel_count(value)
+        return channels > 0 and channels == sum(self._group_widths(value))
+
+    def _is_channelwise_arithmetic(self, node: ir.Node, flowing: list[ir.Value]) -> bool:
+        """Say whether it combines two values whose groups line up, or one value and a single number."""
+        if not graphs.is_op(node, "Add", "Mul", "Div"):
+            return False
+        constants = [graphs.constant(node, index) for index in range(len(node.inputs))]
+        scalars = sum(array is not None and array.size == 1 for array in constants)
+        ranks = {len(graphs.sizes(value)) for value in (*flowing, node.outputs[0])}
+        lines_up = self._group_widths(flowing[0]) == self._group_widths(flowing[-1])
+        return len(flowing) + scalars == 2 and len(ranks) == 1 and lines_up

@@ -10,9 +10,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from fmx.core.errors import FmxError
+from fmx.graph.operators import operator_of
 
-# Elementwise, with no parameter per channel, and never decreasing: they commute with Concat, Split and MaxPool.
-MONOTONIC_ACTIVATIONS = frozenset({"Relu", "Clip", "Sigmoid", "Tanh"})
 OPSET, IR_VERSION = 18, 10
 MAX_MODEL_BYTES = 2_000_000_000
 
@@ -73,6 +72,11 @@ def sizes(value: ir.Value) -> tuple[int, ...]:
     return tuple(size if isinstance(size, int) else 0 for size in (value.shape or ())[1:])
 
 
+def channel_count(value: ir.Value) -> int:
+    """Return the size of axis 1, or 0 if there is none or it is unknown."""
+    return sizes(value)[0] if sizes(value) else 0
+
+
 def sole_consumer(value: ir.Value) -> ir.Node | None:
     consumers = value.consumers()
     return consumers[0] if len(value.uses()) == 1 and not value.is_graph_output() else None
@@ -98,8 +102,9 @@ def has_weights(node: ir.Node) -> bool:
     if node.op_type == "Conv":
         return weight.ndim == 4 and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
     bias = constant(node, 2)
-    plain = [attribute(node, name, 1 if name != "transB" else 0) for name in ("alpha", "beta", "transB")] == [1, 1, 1]
-    return plain and not attribute(node, "transA") and (bias is None or bias.shape == weight.shape[:1])
+    is_unscaled = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    is_linear = attribute(node, "transB") == 1 and not attribute(node, "transA")
+    return is_unscaled and is_linear and (bias is None or bias.shape == weight.shape[:1])
 
 
 def weights(node: ir.Node) -> tuple[np.ndarray, np.ndarray]:
@@ -153,7 +158,7 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
 
 def same_activation(nodes: Sequence[ir.Node | None]) -> bool:
     def signature(node: ir.Node | None) -> object:
-        if node is None or not is_op(node, *MONOTONIC_ACTIVATIONS):
+        if node is None or not operator_of(node).is_monotonic:
             return None
         limits = [constant(node, index) for index, value in enumerate(node.inputs) if index and value is not None]
         if any(limit is None for limit in limits):
@@ -180,10 +185,8 @@ def forget_shapes(model: ir.Model) -> None:
 
 
 def serialize(model: ir.Model) -> bytes:
-    if (
-        sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-        > MAX_MODEL_BYTES
-    ):
+    constants = [value.const_value for value in model.graph.initializers.values() if value.const_value]
+    if sum(tensor.nbytes for tensor in constants) > MAX_MODEL_BYTES:
         raise FmxError("the model's weights are over 2 GB, which is more than one ONNX file can hold")
     return ir.to_proto(model).SerializeToString()
 

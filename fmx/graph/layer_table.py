@@ -1,51 +1,15 @@
 """A graph as a table of layers, with its Inception and residual blocks found by their structure."""
 
 import math
-from dataclasses import dataclass
 from functools import reduce
 
 import onnx_ir as ir
 
-from fmx.core.card import Card
-from fmx.core.files import StrPath
 from fmx.graph import graphs
-from fmx.runtime.model_file import Layer, ModelFile
+from fmx.runtime.model_file import Block, Layer
 
 _PLUMBING = ("QuantizeLinear", "DequantizeLinear", "Cast")
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
-
-@dataclass(frozen=True)
-class Block:
-    name: str
-    kind: str  # "concat" or "residual"
-    branches: tuple[tuple[int, ...], ...]
-    shape: tuple[int, ...]
-    join: str  # the layer that joins the branches
-
-
-@dataclass(frozen=True)
-class Inspection:
-    model: str
-    card: Card | None
-    size_bytes: int
-    layers: list[Layer]
-    blocks: list[Block]
-
-    @property
-    def parameters(self) -> int:
-        return sum(layer.parameters for layer in self.layers)
-
-    @property
-    def flops(self) -> int:
-        return sum(layer.flops for layer in self.layers)
-
-
-def inspect(model: StrPath | None = None) -> Inspection:
-    """Describe a model file. FLOPs count two for each multiply-add of a convolution or matrix product, per picture."""
-    file = ModelFile(model)
-    graph = graphs.tidy(graphs.deserialize(file.content))
-    return Inspection(str(file.path), file.card, len(file.content), *describe(graph))
 
 
 def describe(model: ir.Model) -> tuple[list[Layer], list[Block]]:
@@ -66,6 +30,10 @@ def describe(model: ir.Model) -> tuple[list[Layer], list[Block]]:
             Layer(name, node.op_type, shape, parameters, flops(node), membership.get(node, ""), _aliases(node))
         )
     return layers, blocks
+
+
+def total_flops(model: ir.Model) -> int:
+    return sum(map(flops, model.graph))
 
 
 def flops(node: ir.Node) -> int:

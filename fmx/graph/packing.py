@@ -7,14 +7,15 @@ from fmx.core.card import CARD_KEY, Card
 from fmx.core.files import StrPath
 from fmx.graph.graphs import serialize
 from fmx.graph.layer_table import describe
-from fmx.runtime.model_file import LAYERS_KEY, ModelFile
+from fmx.runtime.model_file import BLOCKS_KEY, LAYERS_KEY, ModelFile
 
 
 def pack(model: ir.Model, card: Card, path: StrPath) -> ModelFile:
     """Return the file as it would be at `path`, without writing it."""
     model.metadata_props[CARD_KEY] = card.to_json()
-    model.metadata_props[LAYERS_KEY] = msgspec.json.encode(describe(model)[0]).decode()
+    for key, table in zip((LAYERS_KEY, BLOCKS_KEY), describe(model), strict=True):
+        model.metadata_props[key] = msgspec.json.encode(table).decode()
     used = {node.domain for node in model.graph.all_nodes()} | {""}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
-    return ModelFile(path, serialize(model))
+    return ModelFile.from_bytes(serialize(model), path)

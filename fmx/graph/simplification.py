@@ -1,7 +1,6 @@
 """Which passes run for which target, in order."""
 
 import onnx_ir as ir
-import onnxsim
 
 from fmx.core.card import Target
 from fmx.core.errors import FmxError, first_line
@@ -33,6 +32,8 @@ PASSES: dict[Target, tuple[Rewrite, ...]] = {
 
 def clean_up(model: ir.Model) -> tuple[ir.Model, PassReport]:
     """Fold constants and BatchNorms with onnxsim."""
+    import onnxsim  # it loads PyTorch, which optimizing a file of fmx's own can do without
+
     try:
         simplified, _ = onnxsim.simplify(ir.to_proto(model))
     except Exception as error:

@@ -1,20 +1,29 @@
 """From `--arch` and a checkpoint to a PyTorch module, with all that is known about its labels and preprocessing."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 from msgspec.structs import asdict, replace
 from torch import nn
 
-from fmx.core.card import Card, Source
+from fmx.core.card import Card, Source, Task
 from fmx.core.errors import FmxError, some
 from fmx.core.files import StrPath, sha256
 from fmx.core.progress import log
-from fmx.data.labels import Labels, read_labels
+from fmx.data.class_matching import are_garments
+from fmx.data.labels import ClassNames, Labels, read_labels
+from fmx.data.recipes import Recipe, as_flags, given_fields, revised
 from fmx.models import builders, user_code
 from fmx.models.checkpoints import BUNDLED_CHECKPOINT, Checkpoint, read_checkpoint
-from fmx.runtime.card_overrides import Recipe, revised
+from fmx.models.hugging_face import from_hugging_face, is_timm_folder
+from fmx.models.saved_settings import saved_labels, saved_recipe, timm_name
+from fmx.models.weights import weights_hash
+
+RECIPE_FLAGS = ("size", "resize", "crop", "filter", "mean", "std")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,51 +34,94 @@ class ModelSpec:
     options: dict[str, bool | int | float] = field(default_factory=dict)  # padding, transform_input
     labels: Labels | None = None
     preprocessing: Recipe | None = None
+    task: Task | None = None
+    weights: str | None = None  # the key or prefix to take, where a checkpoint has several sets
     trust_pickle: bool = False
 
 
-def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = None) -> tuple[nn.Module, Card]:
+class Loaded(NamedTuple):
+    module: nn.Module
+    card: Card
+    assumed: frozenset[str] = frozenset()  # "labels", and the recipe's fields that nothing stated
+    given: frozenset[str] = frozenset()  # those that the user stated, who may be mistaken too
+
+
+def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = None) -> Loaded:
     """Build the module and its card. `exported` is the card of a file that was made from it earlier."""
     arch = spec.arch or _recorded_architecture(exported)
     if path is None and arch in (None, "googlenet"):
         path = BUNDLED_CHECKPOINT
-    with user_code.definitions(arch) if arch and user_code.is_user_code(arch) else nullcontext() as names:
-        checkpoint = read_checkpoint(path, spec.trust_pickle) if path is not None else None
+    is_folder = path is not None and os.path.isdir(path)
+    definitions = user_code.definitions(arch) if arch and user_code.is_user_code(arch) else nullcontext()
+    with definitions as names, torch.random.fork_rng(devices=[]):  # new layers draw random weights
+        checkpoint = None if path is None or is_folder else read_checkpoint(path, spec.trust_pickle, spec.weights)
         recorded = (checkpoint.card if checkpoint else None) or exported
-        arch = spec.arch or _recorded_architecture(recorded) or builders.recognise(checkpoint)
-        built = _build(arch, checkpoint, (recorded.source.options if recorded else {}) | spec.options, names)
+        stated = saved_recipe(checkpoint.settings) if checkpoint and not checkpoint.card else {}
+        stated |= asdict(recorded.preprocessing) if recorded and recorded.preprocessing else {}
+        size = (stated | given_fields(spec.preprocessing)).get("size")
+        if path is not None and is_folder:
+            built = _from_folder(Path(path), size)
+            arch = type(built.module).__name__
+        else:
+            arch = spec.arch or _recorded_architecture(recorded) or _saved_architecture(checkpoint)
+            built = _build(arch, checkpoint, (recorded.source.options if recorded else {}) | spec.options, names, size)
     if unused := spec.options.keys() - built.options.keys():
         raise FmxError(f"{arch} has no setting {some(sorted(unused))}")
+    for name, value in built.options.items() if not recorded else ():
+        if name != "width":
+            log.info(f"{'using' if name in spec.options or not checkpoint else 'assumed'} {name} = {value}")
+    digest = weights_hash(built.module) if is_folder else sha256(path) if path else ""
+    source = Source(architecture=user_code.without_folders(arch), options=built.options, sha256=digest)
+    saved_names = saved_labels(checkpoint.settings) if checkpoint else None
+    return _described(built, replace(recorded or Card(), source=source), spec, stated, saved_names)
 
-    card = recorded or Card(labels=built.labels, aliases=built.aliases)
-    if spec.labels is not None:
-        card = replace(card, labels=read_labels(spec.labels), aliases={})
-    known = asdict(card.preprocessing) if card.preprocessing else built.preprocessing
-    if spec.labels is not None and not recorded and not builders.are_garments(card.labels):
-        known = {**known, "garment": False}
-    source = Source(
-        architecture=user_code.without_folders(arch), options=built.options, sha256=sha256(path) if path else ""
-    )
-    card = replace(card, preprocessing=revised(known, spec.preprocessing), source=source)
-    if not recorded:
-        _report_assumptions(built, spec, card)
-    return built.module.float().eval(), card
+
+def _described(
+    built: builders.Built, card: Card, spec: ModelSpec, stated: dict[str, Any], saved: ClassNames | None
+) -> Loaded:
+    """The user's word comes first, then what the file states, then the architecture's conventions."""
+    given, known = given_fields(spec.preprocessing), built.known | stated
+    names = read_labels(spec.labels) if spec.labels is not None else None if card.labels else saved or built.names
+    if names:
+        card = replace(card, labels=names.labels, aliases=names.aliases)
+    conventions = built.assumed if are_garments(card.labels) else built.assumed | {"garment": False}
+    recipe = revised(conventions | known, spec.preprocessing)
+    assumed = {name for name in RECIPE_FLAGS if name not in known and name not in given}
+    if assumed:
+        log.info(f"assumed preprocessing: {as_flags({n: getattr(recipe, n) for n in RECIPE_FLAGS if n in assumed})}")
+    if known.keys() & RECIPE_FLAGS and not card.preprocessing:
+        log.info(f"preprocessing, with what the weights record: {recipe}")
+    if not card.labels or (names is built.names and built.names_are_assumed):
+        assumed.add("labels")
+    card = replace(card, preprocessing=recipe, task=spec.task or built.task or card.task)
+    stated_by_user = {*given, *(["labels"] if spec.labels is not None else [])}
+    return Loaded(built.module.float().eval(), card, frozenset(assumed), frozenset(stated_by_user))
+
+
+def _from_folder(folder: Path, size: tuple[int, int] | None) -> builders.Built:
+    if is_timm_folder(folder):
+        return _build(f"timm:local-dir:{folder}", None, {}, None, size)
+    return from_hugging_face(folder)
 
 
 def _build(
-    arch: str, checkpoint: Checkpoint | None, options: builders.Options, names: dict[str, Any] | None
+    arch: str,
+    checkpoint: Checkpoint | None,
+    options: builders.Options,
+    names: dict[str, Any] | None,
+    size: tuple[int, int] | None,
 ) -> builders.Built:
     family, _, name = arch.partition(":")
     if checkpoint and checkpoint.module:
         return builders.own_module(checkpoint.module)
     if family == "torchvision":
-        from fmx.models.zoo import from_torchvision
+        from fmx.models.torchvision_networks import from_torchvision
 
-        return from_torchvision(name, checkpoint, options)
+        return from_torchvision(name, checkpoint, options, size)
     if family == "timm":
-        from fmx.models.zoo import from_timm
+        from fmx.models.timm_networks import from_timm
 
-        return from_timm(name, checkpoint)
+        return from_timm(name, checkpoint, size)
     if names is not None:
         return user_code.from_user_code(arch, names, checkpoint)
     if arch not in ("googlenet", "resnet"):
@@ -88,13 +140,6 @@ def _recorded_architecture(card: Card | None) -> str | None:
     return arch if arch in ("googlenet", "resnet") or (family in ("torchvision", "timm") and ":" not in name) else None
 
 
-def _report_assumptions(built: builders.Built, spec: ModelSpec, card: Card) -> None:
-    for name, value in built.options.items():
-        if name != "width":
-            log.info(f"{'using' if name in spec.options or built.pretrained else 'assumed'} {name} = {value}")
-    if built.pretrained:
-        log.info(f"preprocessing, from the weights' metadata: {card.preprocessing}")
-        return
-    log.info(f"assumed preprocessing, where no flag gave it: {card.preprocessing}")
-    if spec.labels is None and card.labels:
-        log.info(f"assumed labels (change them with --labels): {some(card.labels, 3)}")
+def _saved_architecture(checkpoint: Checkpoint | None) -> str:
+    name = timm_name(checkpoint.settings) if checkpoint else None
+    return f"timm:{name}" if name and ":" not in name else builders.recognise(checkpoint)

@@ -1,30 +1,32 @@
 """Building fmx's own architectures to fit a checkpoint."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from fmx.core.card import Task
 from fmx.core.errors import FmxError
-from fmx.data.labels import FASHION_MNIST, simplified
-from fmx.models.checkpoints import Checkpoint, Weights, find_weight, load_strictly
+from fmx.data.labels import FASHION_MNIST, ClassNames
+from fmx.data.recipes import UNIT_RANGE
+from fmx.models.checkpoints import Checkpoint
 from fmx.models.googlenet import GoogLeNet
+from fmx.models.programs import Program
 from fmx.models.resnet import ResNet
+from fmx.models.weights import Weights, find_weight, input_channels, load_strictly
 
 Options = dict[str, bool | int | float]
-
-_UNIT_RANGE = {"mean": (0.0,), "std": (1.0,)}
 
 
 @dataclass(frozen=True)
 class Built:
     module: nn.Module
-    preprocessing: dict[str, Any]  # the fields of the recipe that are known or conventional
-    labels: tuple[str, ...] = ()
-    aliases: dict[str, int] = field(default_factory=dict)
+    known: dict[str, Any] = field(default_factory=dict)  # the recipe's fields that the weights or their publisher state
+    assumed: dict[str, Any] = field(default_factory=dict)  # those that are only usual for the architecture
+    names: ClassNames | None = None
+    names_are_assumed: bool = False
+    task: Task | None = None
     options: Options = field(default_factory=dict)
-    pretrained: bool = False
 
 
 def recognise(checkpoint: Checkpoint | None) -> str:
@@ -35,13 +37,6 @@ def recognise(checkpoint: Checkpoint | None) -> str:
             return arch
     raise FmxError(
         "the checkpoint does not say its architecture; pass --arch torchvision:NAME, timm:NAME or FILE.py:CALLABLE"
-    )
-
-
-def are_garments(labels: Sequence[str]) -> bool:
-    """Say whether these are Fashion-MNIST's classes, however a few of them are spelled."""
-    return (
-        len(labels) == len(FASHION_MNIST) and len({*map(simplified, labels)} & {*map(simplified, FASHION_MNIST)}) >= 6
     )
 
 
@@ -56,8 +51,10 @@ def googlenet(checkpoint: Checkpoint, options: Options) -> Built:
     module = GoogLeNet(channels, classes, width, int(padding))
     load_strictly(module, checkpoint.weights)
     is_tutorial = (channels, classes) == (1, 10)
-    recipe = {"channels": channels, "size": (224, 224), "garment": is_tutorial, **_UNIT_RANGE}
-    return Built(module, recipe, FASHION_MNIST if is_tutorial else (), options={"width": width, "padding": padding})
+    recipe = {"channels": channels, "size": (224, 224), "garment": is_tutorial, **UNIT_RANGE}
+    names = ClassNames(FASHION_MNIST, {}) if is_tutorial else None
+    options = {"width": width, "padding": padding}
+    return Built(module, assumed=recipe, names=names, names_are_assumed=True, options=options)
 
 
 def resnet(checkpoint: Checkpoint) -> Built:
@@ -65,21 +62,14 @@ def resnet(checkpoint: Checkpoint) -> Built:
     width = float(checkpoint.card.source.options.get("width", 1)) if checkpoint.card else features / 128
     module = ResNet(channels, classes, width)
     load_strictly(module, checkpoint.weights)
-    return Built(module, {"channels": channels, "size": (32, 32), **_UNIT_RANGE}, options={"width": width})
+    return Built(module, assumed={"channels": channels, "size": (32, 32), **UNIT_RANGE}, options={"width": width})
 
 
 def own_module(module: nn.Module) -> Built:
+    if isinstance(module, Program) and len(shape := module.input_shape) == 3 and all(isinstance(n, int) for n in shape):
+        return Built(module, known={"channels": shape[0], "size": shape[1:]})
     channels = input_channels(module.state_dict())
-    return Built(module, {"channels": channels} if channels else {})
-
-
-def input_channels(weights: Weights) -> int | None:
-    """Return the channels of the first convolution that can take a picture."""
-    return next((weight.shape[1] for weight in layer_weights(weights, 4) if weight.shape[1] in (1, 3)), None)
-
-
-def layer_weights(weights: Weights, rank: int) -> list[Tensor]:
-    return [w for key, w in weights.items() if "weight" in key and not nn.parameter.is_lazy(w) and w.ndim == rank]
+    return Built(module, known={"channels": channels} if channels else {})
 
 
 def _ends(weights: Weights, first_key: str, last_key: str, kind: type[nn.Module]) -> tuple[int, int, int]:

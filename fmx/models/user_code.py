@@ -15,10 +15,11 @@ from torch import nn
 
 from fmx.core.errors import FmxError, first_line
 from fmx.core.files import existing_file
-from fmx.models.builders import Built, input_channels, layer_weights, own_module
-from fmx.models.checkpoints import Checkpoint, Weights, load_strictly
+from fmx.models.builders import Built, own_module
+from fmx.models.checkpoints import Checkpoint
+from fmx.models.weights import input_channels, layer_weights, load_strictly
 
-_CLASS_ARGUMENTS = ("num_classes", "n_classes", "classes")
+_CLASS_ARGUMENTS = ("num_classes", "n_classes", "classes", "num_labels")
 _CHANNEL_ARGUMENTS = ("in_channels", "in_chans", "num_channels")
 
 
@@ -49,7 +50,7 @@ def from_user_code(arch: str, names: dict[str, Any], checkpoint: Checkpoint | No
     if name not in names:
         raise FmxError(f"{location} has no {name!r}")
     factory, mismatches = names[name], []
-    for arguments in _argument_guesses(factory, checkpoint.weights) if checkpoint else [{}]:
+    for arguments in _argument_guesses(factory, checkpoint) if checkpoint else [{}]:
         module = factory if isinstance(factory, nn.Module) else factory(**arguments)
         if not isinstance(module, nn.Module):
             raise FmxError(f"{arch} returned {type(module).__name__}, not a torch.nn.Module")
@@ -67,12 +68,16 @@ def without_folders(arch: str) -> str:
     return f"{Path(location).name}:{name}" if location.endswith(".py") else arch
 
 
-def _argument_guesses(factory: Callable[..., object], weights: Weights) -> list[dict[str, int]]:
-    """Return class and channel counts to try. safetensors sorts its keys, so the last layer need not be the head."""
-    parameters = inspect.signature(factory).parameters
+def _argument_guesses(factory: Callable[..., object], checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """Return the arguments to try: those that Lightning saved, and class and channel counts.
+
+    safetensors sorts its keys, so the last layer need not be the head.
+    """
+    parameters, weights = inspect.signature(factory).parameters, checkpoint.weights
+    saved = {name: [value] for name, value in checkpoint.settings.get("hyper_parameters", {}).items()}
     widths = [len(weight) for rank in (4, 2) for weight in layer_weights(weights, rank)]
     classes = list(dict.fromkeys([*widths[-1:], *sorted(widths)]))[:6]
     channels = list(dict.fromkeys([input_channels(weights) or 1, 1, 3]))
-    choices = dict.fromkeys(_CLASS_ARGUMENTS, classes) | dict.fromkeys(_CHANNEL_ARGUMENTS, channels)
+    choices = dict.fromkeys(_CLASS_ARGUMENTS, classes) | dict.fromkeys(_CHANNEL_ARGUMENTS, channels) | saved
     choices = {name: values for name, values in choices.items() if name in parameters and values}
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]

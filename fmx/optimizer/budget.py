@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
 
-from fmx.runtime.classifier import probabilities
-from fmx.runtime.evaluation import wilson_interval
+from fmx.core.statistics import wilson_interval
+from fmx.runtime.scoring import Scoring, agree
 
 _Z = 1.645  # one-sided 95%
 _MEMORISED = 0.98
@@ -19,7 +18,7 @@ _TEST_SET = 10_000  # the pictures on which a user might check the budget
 _POINTS_PER_BRIER = 100 * 6 / 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Loss:
     """A candidate against the original, on the same pictures. Spreads are deviations for one picture.
 
@@ -47,39 +46,51 @@ class Loss:
         return None if self.original_top1 is None or self.drop is None else self.original_top1 - self.drop
 
 
-def measure_loss(original: np.ndarray, candidate: np.ndarray, targets: np.ndarray | None) -> Loss:
+def measure_loss(
+    original: np.ndarray, candidate: np.ndarray, targets: np.ndarray | None, scoring: Scoring = Scoring()
+) -> Loss:
+    """Compare two models' logits."""
     shifts = np.take_along_axis(candidate - original, np.argsort(-original, axis=1)[:, :5], axis=1)
-    error = float(np.sqrt(shifts.var(axis=1).mean()))
+    error = float(np.sqrt((np.square(shifts) if scoring.is_multi_label else shifts.var(axis=1)).mean()))
     candidate = np.where(np.isfinite(candidate).all(1, keepdims=True), candidate, -original)  # NaN is a wrong answer
-    before, after = original.argmax(1), candidate.argmax(1)
-    sure_before, sure_after = _calibrated(original, targets), _calibrated(candidate, targets)
-    expected = _POINTS_PER_BRIER * ((sure_after - sure_before) ** 2).sum(axis=1)
-    common = len(after), 100 * float(np.mean(before != after)), *_mean_and_spread(expected), error
-    if targets is None:
-        return Loss(*common)
-    lost = 100.0 * (before == targets) - 100.0 * (after == targets)
-    smoothed = _POINTS_PER_BRIER * (_brier(sure_after, targets) - _brier(sure_before, targets))
-    return Loss(*common, 100 * float(np.mean(before == targets)), *_mean_and_spread(lost), *_mean_and_spread(smoothed))
+    before, after = scoring.answers(original), scoring.answers(candidate)
+    truth = targets if targets is None or targets.ndim == 2 else targets[:, None] == np.arange(original.shape[1])
+    sure_before, sure_after = _calibrated(original, truth, scoring), _calibrated(candidate, truth, scoring)
+    # A tag has one confidence, where a pair of classes has two that move alike.
+    points = _POINTS_PER_BRIER * (2 if scoring.is_multi_label else 1)
+    expected = points * np.square(sure_after - sure_before).sum(axis=1)
+    loss = Loss(
+        images=len(after),
+        changed=100 * float(np.mean(~agree(before, after))),
+        expected=float(expected.mean()),
+        expected_spread=float(expected.std()),
+        logit_error=error,
+    )
+    if targets is None or truth is None:
+        return loss
+    lost = 100.0 * agree(before, targets) - 100.0 * agree(after, targets)
+    smoothed = points * (np.square(sure_after - truth) - np.square(sure_before - truth)).sum(axis=1)
+    return replace(
+        loss,
+        original_top1=100 * float(agree(before, targets).mean()),
+        drop=float(lost.mean()),
+        drop_spread=float(lost.std()),
+        smoothed=float(smoothed.mean()),
+        smoothed_spread=float(smoothed.std()),
+    )
 
 
-def _mean_and_spread(values: np.ndarray) -> tuple[float, float]:
-    return float(values.mean()), float(values.std())
-
-
-def _brier(confidences: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return (confidences**2).sum(axis=1) - 2 * confidences[np.arange(len(targets)), targets] + 1
-
-
-def _calibrated(scores: np.ndarray, targets: np.ndarray | None) -> np.ndarray:
+def _calibrated(logits: np.ndarray, truth: np.ndarray | None, scoring: Scoring) -> np.ndarray:
     """Return probabilities at the temperature that fits the labels: label smoothing alone skews them severalfold."""
-    logs = np.log(probabilities(scores).clip(1e-30))
-    if targets is None:
-        return np.exp(logs)
+    if truth is None:
+        return scoring.probabilities(logits)
 
     def surprise(sharpness: float) -> float:
-        return float(-log_softmax(sharpness * logs, axis=1)[np.arange(len(logs)), targets].mean())
+        sure = scoring.probabilities(sharpness * logits)
+        given_to_truth = np.where(truth, sure, 1 - sure) if scoring.is_multi_label else sure[truth]
+        return float(-np.log(given_to_truth.clip(1e-30)).mean())
 
-    return softmax(minimize_scalar(surprise, bounds=(0.5, 4), options={"xatol": 0.002}).x * logs, axis=1)
+    return scoring.probabilities(minimize_scalar(surprise, bounds=(0.5, 4), options={"xatol": 0.002}).x * logits)
 
 
 def charge(loss: Loss, pruned: bool) -> float:

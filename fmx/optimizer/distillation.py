@@ -9,20 +9,22 @@ from msgspec.structs import replace
 
 from fmx.core.card import Card
 from fmx.core.errors import FmxError
-from fmx.core.files import ARTIFACTS, StrPath, check_writable
+from fmx.core.files import ARTIFACTS, StrPath, check_writable, claim
 from fmx.core.progress import progress_bar
 from fmx.data.data_folders import open_dataset
 from fmx.data.datasets import Dataset
 from fmx.export.exporter import export_checkpoint
-from fmx.optimizer.budget import measure_loss
 from fmx.optimizer.search import optimize
 from fmx.optimizer.trials import MIN_IMAGES
 from fmx.runtime.classifier import Classifier
+from fmx.runtime.engines.session import random_batch
 from fmx.runtime.timing import take_turns
 from fmx.training.fitting import TrainSettings, fit_network, split_validation
 
 STUDENT = TrainSettings(width=0.5, size=56)
 DEFAULT_STUDENT = ARTIFACTS / "student.onnx"
+
+_KEPT_CLASSES = 32
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,26 @@ class Distillation:
 
 
 class _Teacher:
-    """Runs the teacher once on each picture, when the student first meets it."""
+    """Runs the teacher once on each picture, when the student first meets it, and keeps its likeliest classes."""
 
-    def __init__(self, classifier: Classifier, pictures: int) -> None:
+    def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
-        self._logits = np.full((pictures, len(classifier.labels)), np.nan, np.float32)
+        self._likeliest: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: classes, and their probabilities
 
     def __call__(self, batch: Dataset) -> np.ndarray:
-        unseen = batch.select(np.isnan(self._logits[batch.rows, 0]))
+        classifier, classes = self._classifier, len(self._classifier.labels)
+        unseen = batch.select(np.array([row not in self._likeliest for row in batch.rows.tolist()]))
         if len(unseen):
-            scores = self._classifier.logits(unseen.tensor(self._classifier.preprocessing))
-            self._logits[unseen.rows] = np.log(self._classifier.confidences(scores).clip(1e-30))
-        return self._logits[batch.rows]
+            logits = classifier.scoring.logits(classifier.logits(unseen.tensor(classifier.preprocessing)))
+            for row, sure in zip(unseen.rows.tolist(), classifier.scoring.probabilities(logits), strict=True):
+                kept = np.argsort(-sure)[:_KEPT_CLASSES].astype(np.int32)
+                self._likeliest[row] = kept, sure[kept]
+        taught = np.empty((len(batch), classes), np.float32)
+        for slot, row in zip(taught, batch.rows.tolist(), strict=True):
+            kept, sure = self._likeliest[row]
+            slot[:] = (1 - sure.sum()) / max(1, classes - len(kept))
+            slot[kept] = sure
+        return np.log(taught.clip(1e-30))
 
 
 def distill(
@@ -71,39 +81,44 @@ def distill(
     checkpoint, exported = path.with_suffix(".distilled.pth"), path.with_suffix(".distilled.onnx")
     for each in (path, checkpoint, exported):
         check_writable(each, classifier.model.path)
-    dataset = open_dataset(data, "train").matched_to(classifier.card).readable()
+    if classifier.scoring.is_multi_label:
+        raise FmxError("distill trains single-label students only; fmx optimize takes a multi-label model")
+    dataset = open_dataset(data, "train").matched_to(classifier.card, classifier.answers).readable()
     training, validation = split_validation(dataset, settings.seed)
     if len(training) < MIN_IMAGES:
         raise FmxError(f"distill needs at least {MIN_IMAGES} pictures to train on, and the data leaves {len(training)}")
     height, width = classifier.preprocessing.size
     scale = (settings.size or min(56, height, width)) / min(height, width)
+    size = round(height * scale), round(width * scale)
     card = Card(
         labels=classifier.labels,
         aliases=classifier.card.aliases,
-        preprocessing=replace(classifier.preprocessing, size=(round(height * scale), round(width * scale))),
+        preprocessing=replace(classifier.preprocessing, size=size, layout="nchw"),
         steps=("distill",),
         measured={"distill": {"teacher_sha256": classifier.model.sha256}},
     )
-    oracle = _Teacher(classifier, len(dataset.pictures))
-    fit_network(dataset, card, checkpoint, settings, oracle)
-    export_checkpoint(checkpoint, exported)
-    optimize(exported, training, path, max_drop=max_drop, threads=settings.threads)
+    oracle = _Teacher(classifier)
+    with claim(path.with_suffix(".distilled")):  # each step claims its own file only when its turn comes
+        fit_network(training, validation, card, checkpoint, settings, oracle)
+        export_checkpoint(checkpoint, exported)
+        optimize(exported, training, path, max_drop=max_drop, threads=settings.threads)
     return _compare(classifier, oracle, path, checkpoint, validation)
 
 
 def _compare(teacher: Classifier, oracle: _Teacher, path: Path, checkpoint: Path, validation: Dataset) -> Distillation:
     student = Classifier(path, threads=teacher.session.threads)
-    batches = validation.batches(32)
-    taught = np.concatenate([oracle(batch) for batch in batches])
-    learned = np.concatenate([student.logits(batch.tensor(student.preprocessing)) for batch in batches])
+    taught = np.concatenate([oracle(batch).argmax(1) for batch in validation.batches(32)])
     with progress_bar("Timing", 1) as advance:
-        runs = {each: partial(each.logits, each.model.random_batch(1)) for each in (teacher, student)}
+        runs = {each: partial(each.logits, random_batch(each.model, 1)) for each in (teacher, student)}
         timings = take_turns(runs, 1.0, advance)
     standings = []
-    for each, logits in ((teacher, taught), (student, learned)):
-        loss = measure_loss(taught, logits, validation.targets)
-        top1 = None if loss.top1 is None else loss.top1 / 100
-        standings.append(
-            Standing(str(each.model.path), top1, 1 - loss.changed / 100, timings[each].p50_ms, len(each.model.content))
+    for each, answers in ((teacher, taught), (student, student.answers(validation))):
+        standing = Standing(
+            model=str(each.model.path),
+            top1=None if validation.targets is None else float(np.mean(answers == validation.targets)),
+            agreement=float(np.mean(answers == taught)),
+            p50_ms=timings[each].p50_ms,
+            size_bytes=len(each.model.content),
         )
+        standings.append(standing)
     return Distillation(path, checkpoint, len(validation), *standings)

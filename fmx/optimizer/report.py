@@ -23,7 +23,6 @@ def candidate_records(result: Optimization) -> list[dict[str, object]]:
     """Accuracy is on the choice pictures, except for `confirmed_drop`."""
     records: list[dict[str, object]] = []
     for each in result.candidates:
-        assert each.choice is not None
         confirmed = each.confirmation
         records.append(
             {

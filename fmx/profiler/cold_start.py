@@ -7,7 +7,9 @@ import time
 from pathlib import Path
 
 from fmx.core.errors import FmxError
-from fmx.runtime.engines.session import Session, open_file
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.session import Session
+from fmx.runtime.model_file import ModelFile
 
 
 def cold_start(session: Session, batch: int) -> tuple[float, float | None]:
@@ -40,7 +42,5 @@ if __name__ == "__main__":
     import numpy as np
 
     path, device, threads, *shape = sys.argv[1:]
-    Session(open_file(path, device, int(threads)), device, int(threads)).run(
-        np.zeros([int(size) for size in shape], np.float32)
-    )
+    open_session(ModelFile.read(path), device, int(threads)).run(np.zeros([int(size) for size in shape], np.float32))
     print(peak_megabytes(), flush=True)

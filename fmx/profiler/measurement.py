@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
@@ -17,8 +16,8 @@ from fmx.data.data_folders import SAMPLE_PICTURE
 from fmx.data.preprocess import decode, fit, to_tensor
 from fmx.profiler.cold_start import cold_start
 from fmx.profiler.layers import LayerCost, profile_layers
-from fmx.runtime.engines.providers import GPU_BATCHES
-from fmx.runtime.engines.session import Session, open_device
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.session import Session, random_batch
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.timing import Timing, take_turns
 
@@ -64,7 +63,7 @@ def profile(
     if not all(1 <= batch <= MAX_BATCH for batch in batches):
         raise FmxError(f"batch sizes must be from 1 to {MAX_BATCH}")
     encoded = existing_file(picture, "picture").read_bytes()
-    sessions = [open_device(*settings) for settings in product(map(ModelFile, models), devices, threads)]
+    sessions = [open_session(*settings) for settings in product(map(ModelFile.read, models), devices, threads)]
     try:
         decode(encoded, Preprocessing(channels=1, size=(1, 1)))
     except ImageError as error:
@@ -73,10 +72,10 @@ def profile(
         log.info(f"model {session.model.path} on {session.provider}")
     cases = list(product(sessions, dict.fromkeys(batches)))
     with progress_bar("Profiling", 2) as advance:
-        runs = {(session, batch): partial(session.run, session.model.random_batch(batch)) for session, batch in cases}
+        runs = {(session, batch): partial(session.run, random_batch(session.model, batch)) for session, batch in cases}
         measurements = []
         for (session, batch), timing in take_turns(runs, seconds, advance).items():
-            costs = profile_layers(session, batch) if layers else []
+            costs = profile_layers(session, random_batch(session.model, batch)) if layers else []
             measurements.append(_measurement(session, batch, timing, _stages(session, batch, encoded, timing), costs))
             advance(1 / len(cases))
     return measurements
@@ -86,12 +85,24 @@ def _measurement(
     session: Session, batch: int, timing: Timing, stages: dict[str, float], layers: list[LayerCost]
 ) -> Measurement:
     rates = batch * timing.calls_per_second
+    cold_start_ms, peak_memory_mb = cold_start(session, batch)
     return Measurement(
-        str(Path(session.model.path)), session.provider, batch, session.threads,
-        timing.p50_ms, timing.percentile_ms(90), timing.percentile_ms(99),
-        float(np.median(rates)), float(rates.std()), *cold_start(session, batch), describe_machine(),
-        **stages, layers=layers, samples_ms=timing.milliseconds.tolist(),
-    )  # fmt: skip
+        model=str(session.model.path),
+        provider=session.provider,
+        batch=batch,
+        threads=session.threads,
+        p50_ms=timing.p50_ms,
+        p90_ms=timing.percentile_ms(90),
+        p99_ms=timing.percentile_ms(99),
+        images_per_second=float(np.median(rates)),
+        images_per_second_spread=float(rates.std()),
+        cold_start_ms=cold_start_ms,
+        peak_memory_mb=peak_memory_mb,
+        machine=describe_machine(),
+        **stages,
+        layers=layers,
+        samples_ms=timing.milliseconds.tolist(),
+    )
 
 
 def _stages(session: Session, batch: int, encoded: bytes, model_timing: Timing) -> dict[str, float]:
@@ -109,8 +120,8 @@ def _stages(session: Session, batch: int, encoded: bytes, model_timing: Timing) 
         "preprocess_ms": lambda: to_tensor([fit(image, recipe).pixels for image in images], recipe),
         "end_to_end_ms": end_to_end,
     }
-    if session.buffers and batch <= GPU_BATCHES[-1]:
-        steps["copy_ms"] = partial(session.buffers.upload, session.model.random_batch(batch))
+    if upload := session.uploader(random_batch(session.model, batch)):
+        steps["copy_ms"] = upload
     # The CPU provider reads the batch where it lies.
     stages = {"copy_ms": 0.0} | {name: take_turns({name: step}, 0.1)[name].p50_ms for name, step in steps.items()}
     return stages | {"inference_ms": model_timing.p50_ms - stages["copy_ms"]}

@@ -11,8 +11,8 @@ from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
 from fmx.core.progress import log, progress_bar
 from fmx.runtime.bulk_settings import Plan, save_plan
-from fmx.runtime.engines.providers import GPU_BATCHES
-from fmx.runtime.engines.session import Session, open_device
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.session import GPU_BATCHES, Session, random_batch
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.timing import take_turns
@@ -46,14 +46,10 @@ def tune(
     seconds: float = 0.8,
 ) -> Tuning:
     """Try plans in turns, and save the best for `infer`, `eval` and `serve` to use on this machine."""
-    session = open_device(ModelFile(model), device, threads)
+    session = open_session(ModelFile.read(model), device, threads)
     log.info(f"model {session.model.path} on {session.provider}")
-    one = take_turns({1: partial(session.run, session.model.random_batch(1))}, 0.1)[1].p50_ms / 1000
-    sizes = (
-        GPU_BATCHES
-        if session.device != "cpu"
-        else [n for n in _CPU_BATCHES if n == 1 or n * one < _SLOWEST_BATCH_SECONDS]
-    )
+    one = take_turns({1: partial(session.run, random_batch(session.model, 1))}, 0.1)[1].p50_ms / 1000
+    sizes = GPU_BATCHES if session.is_gpu else [n for n in _CPU_BATCHES if n == 1 or n * one < _SLOWEST_BATCH_SECONDS]
     latencies: dict[Plan, list[float]] = {}
     bursts, images = {}, {}
     for layout in _layouts(session):
@@ -62,7 +58,7 @@ def tune(
             plan = Plan(size, layout.threads, layout.sessions, layout.nhwc)
             repeats = int(np.clip(_BURST_SECONDS / (one * size), 1, 64))
             latencies[plan], images[plan] = [], size * repeats * plan.sessions
-            bursts[plan] = partial(_burst, pool, session.model.random_batch(size), repeats, latencies[plan])
+            bursts[plan] = partial(_burst, pool, random_batch(session.model, size), repeats, latencies[plan])
     with progress_bar("Tuning", 1) as advance:
         timings = take_turns(bursts, seconds, advance)
     trials = [
@@ -81,7 +77,7 @@ def tune(
 
 def _layouts(session: Session) -> list[Plan]:
     cores = session.threads
-    if session.device != "cpu":
+    if session.is_gpu:
         return [Plan(1, cores, 1, nhwc) for nhwc in ((False, True) if session.device == "cuda" else (session.nhwc,))]
     return [Plan(1, each, cores // each) for each in sorted({1, 2, 4, cores}) if each <= cores]
 

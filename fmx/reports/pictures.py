@@ -2,7 +2,8 @@
 
 import base64
 import io
-from itertools import count
+import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -21,16 +22,23 @@ def data_url(pixels: np.ndarray) -> str:
     return f"data:image/png;base64,{base64.b64encode(png(pixels)).decode()}"
 
 
-def save_input(folder: Path, source: str, pixels: np.ndarray) -> None:
-    """Save under the source's name, with a number added where needed: no file is ever replaced."""
-    content, stem = png(pixels), Path(source).stem[:60]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for number in count(1):
-            path = folder / (f"{stem}.png" if number == 1 else f"{stem}-{number}.png")
-            if not path.exists():
-                with path.open("xb") as file:
-                    file.write(content)
-                return
-    except OSError as error:
-        raise FmxError(f"cannot write to {folder}: {first_line(error)}") from error
+class PictureFolder:
+    """Saves each picture under its source's name, with a number added where needed: no file is ever replaced."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._numbers = folder, Counter[str]()
+
+    def save(self, source: str, pixels: np.ndarray) -> None:
+        content, stem = png(pixels), Path(source).stem[:60]
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            while os.path.lexists(path := self._next_path(stem)):
+                pass
+            with path.open("xb") as file:
+                file.write(content)
+        except OSError as error:
+            raise FmxError(f"cannot write to {self._folder}: {first_line(error)}") from error
+
+    def _next_path(self, stem: str) -> Path:
+        self._numbers[stem] += 1
+        return self._folder / (f"{stem}.png" if self._numbers[stem] == 1 else f"{stem}-{self._numbers[stem]}.png")

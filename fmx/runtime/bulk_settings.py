@@ -14,7 +14,7 @@ from fmx.runtime.engines.session import Session
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
-_PIXELS_PER_CPU_BATCH = 100_000  # keeps a batch's activations near the core's cache
+_PIXELS_PER_CPU_BATCH = 100_000  # keeps a batch's activations near a 1 MB cache; tuned on the GoogLeNets
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -35,10 +35,10 @@ def plan_for(session: Session) -> Plan:
 
 
 def default_plan(session: Session) -> Plan:
-    if session.device != "cpu":
+    if session.is_gpu:
         return Plan(64, session.threads, 1, session.nhwc)
     # Cores that each take whole batches never wait for one another, unlike cores that share each layer.
-    pixels = math.prod(session.model.input_shape[1:])
+    pixels = math.prod(sorted(session.model.input_shape)[-2:])
     return Plan(min(32, max(1, _PIXELS_PER_CPU_BATCH // pixels)), 1, session.threads)
 
 

@@ -1,28 +1,31 @@
 """Pictures in, labels out."""
 
-import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from PIL import Image
 
-from fmx.core.errors import FmxError, ImageError
+from fmx.core.card import Task
+from fmx.core.errors import FmxError, ImageError, ModelError
 from fmx.core.files import StrPath
 from fmx.core.progress import log
+from fmx.data.datasets import Dataset
 from fmx.data.images import Picture
 from fmx.data.labels import Labels, check_label_count
+from fmx.data.picture_streams import Taken, in_batches, take_pictures
 from fmx.data.preprocess import prepare, to_tensor
+from fmx.data.recipes import Recipe
 from fmx.runtime.bulk_settings import plan_for
-from fmx.runtime.card_overrides import Recipe, complete_card
-from fmx.runtime.decoding_lock import Turnstile
-from fmx.runtime.engines.session import open_device, open_file
+from fmx.runtime.decoding_lock import DecodingLock
+from fmx.runtime.describing import described
+from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
+from fmx.runtime.scoring import Scoring
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -31,10 +34,11 @@ class Score(msgspec.Struct, frozen=True):
     confidence: float
 
 
-class Prediction(Score, frozen=True):
+class Prediction(Score, frozen=True, omit_defaults=True):
     """The most likely class, and the `top` few in order."""
 
     top: list[Score]
+    tags: list[str] | None = None  # from a multi-label model: every label that is more likely than not
 
 
 class Outcome(NamedTuple):
@@ -58,14 +62,21 @@ class Classifier:
         *,
         labels: Labels | None = None,
         preprocessing: Recipe | None = None,
+        task: Task | None = None,
     ) -> None:
-        self.model = path if isinstance(path, ModelFile) else open_file(path, device, threads)
-        self.card = complete_card(self.model, labels, preprocessing)
-        assert self.card.preprocessing is not None
-        self.labels, self.preprocessing = self.card.labels, self.card.preprocessing
-        self.session = open_device(self.model, device, threads)
-        self._turnstile = Turnstile()
+        self.model = described(
+            path if isinstance(path, ModelFile) else ModelFile.read(path), labels, preprocessing, task
+        )
+        assert self.model.card is not None and self.model.card.preprocessing is not None
+        self.card, self.labels, self.preprocessing = (
+            self.model.card,
+            self.model.card.labels,
+            self.model.card.preprocessing,
+        )
+        self.scoring = Scoring.of(self.model)
+        self.session = open_session(self.model, device, threads)
         self.provider = self.session.provider
+        self._lock = DecodingLock()
         log.info(f"model {self.model.path} on {self.provider}")
 
     @cached_property
@@ -82,80 +93,53 @@ class Classifier:
             predictions.append(outcome.prediction)
         return predictions
 
-    def stream(self, images: Picture | Iterable[Picture], top_k: int = 5) -> Iterator[Outcome]:
+    def stream(self, images: Picture | Iterable[Picture], top_k: int = 5) -> Generator[Outcome, None, None]:
         """Yield an outcome for each picture, in order, while later ones are decoded and classified in parallel."""
         if top_k < 1:
             raise FmxError(f"top_k must be at least 1, not {top_k}")
-        pictures = iter(cast(Iterable[Picture], [images] if _is_one_picture(images) else images))
+        pictures = take_pictures(images, self.preprocessing.channels)
         head = list(islice(pictures, 2))
         if len(head) < 2:  # all threads share the one picture
             yield from self._classify(self.session.run, top_k, head)
             return
         pool = self.pool
-        head += islice(pictures, pool.workers * pool.plan.batch)
-        size = min(pool.plan.batch, -(-len(head) // pool.workers))
-        everything = chain(head, pictures)
-        chunks = iter(lambda: list(islice(everything, size)), [])
-        for outcomes in pool.map(partial(self._classify, pool.run, top_k), chunks):
+        batches = in_batches(chain(head, pictures), pool.plan.batch, pool.workers)
+        for outcomes in pool.map(partial(self._classify, pool.run, top_k), batches):
             yield from outcomes
 
     def logits(self, batch: np.ndarray) -> np.ndarray:
-        """Run the model on a preprocessed float32 NCHW batch."""
+        """Run the model on a preprocessed batch, and return its outputs as they are."""
         return self.session.run(batch)
 
-    def confidences(self, logits: np.ndarray) -> np.ndarray:
-        return logits if _are_probabilities(logits) and self._ends_in_softmax else _softmax(logits)
+    def answers(self, pictures: Dataset) -> np.ndarray:
+        return self.scoring.answers(self.scoring.logits(self.pool.outputs(pictures)))
 
-    @cached_property
-    def _ends_in_softmax(self) -> bool:
-        """One row of logits can add up to 1 by chance, so ask the model about other inputs."""
-        return _are_probabilities(self.logits(self.model.random_batch(2) * np.array([-4, 4]).reshape(2, 1, 1, 1)))
-
-    def rank(self, logits: np.ndarray, top_k: int) -> list[Prediction]:
-        check_label_count(self.labels, logits.shape[-1])
-        if not np.isfinite(logits).all():
-            raise FmxError(f"{self.model.path} gives NaN or infinite scores; its weights are broken")
+    def rank(self, outputs: np.ndarray, top_k: int) -> list[Prediction]:
+        check_label_count(self.card, outputs.shape[-1])
+        if not np.isfinite(outputs).all():
+            raise ModelError(self.model.path, "gives NaN or infinite scores; its weights are broken")
+        logits, confidences = self.scoring.logits(outputs), self.scoring.confidences(outputs)
         order = (-logits).argsort(axis=1, kind="stable")[:, :top_k]
-        confidences = self.confidences(logits)[np.arange(len(order))[:, None], order]
+        best = confidences[np.arange(len(order))[:, None], order]
         predictions = []
-        for indices, values in zip(order.tolist(), confidences.tolist(), strict=True):
+        for row, (indices, values) in enumerate(zip(order.tolist(), best.tolist(), strict=True)):
             top = [Score(index, self.labels[index], value) for index, value in zip(indices, values, strict=True)]
-            predictions.append(Prediction(top[0].index, top[0].label, top[0].confidence, top))
+            tags = self._tags(logits[row]) if self.scoring.is_multi_label else None
+            predictions.append(Prediction(top[0].index, top[0].label, top[0].confidence, top, tags))
         return predictions
 
-    def _classify(
-        self, run: Callable[[np.ndarray], np.ndarray], top_k: int, pictures: Sequence[Picture]
-    ) -> list[Outcome]:
+    def _tags(self, logits: np.ndarray) -> list[str]:
+        return [self.labels[index] for index in np.flatnonzero(self.scoring.answers(logits))]
+
+    def _classify(self, run: Callable[[np.ndarray], np.ndarray], top_k: int, batch: Sequence[Taken]) -> list[Outcome]:
         outcomes = []
-        with self._turnstile.passing(len(pictures)):
-            for picture in pictures:
+        with self._lock.decoding(len(batch)):
+            for taken in batch:
                 try:
-                    fitted = prepare(picture, self.preprocessing)
-                    outcomes.append(Outcome(picture, pixels=fitted.pixels, reframed=fitted.reframed))
+                    fitted = prepare(taken.content, self.preprocessing)
+                    outcomes.append(Outcome(taken.source, pixels=fitted.pixels, reframed=fitted.reframed))
                 except ImageError as error:
-                    outcomes.append(Outcome(picture, error=str(error)))
+                    outcomes.append(Outcome(taken.source, error=str(error)))
         pixels = [outcome.pixels for outcome in outcomes if outcome.pixels is not None]
         predictions = iter(self.rank(run(to_tensor(pixels, self.preprocessing)), top_k) if pixels else ())
         return [each if each.pixels is None else each._replace(prediction=next(predictions)) for each in outcomes]
-
-
-def probabilities(scores: np.ndarray) -> np.ndarray:
-    """Apply softmax to many rows of scores, unless the model has done so itself."""
-    return scores if _are_probabilities(scores) else _softmax(scores)
-
-
-def _are_probabilities(scores: np.ndarray) -> bool:
-    return bool(scores.min() >= 0 and np.abs(scores.sum(axis=1) - 1).max() < 0.01)
-
-
-def _softmax(scores: np.ndarray) -> np.ndarray:
-    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)
-
-
-def _is_one_picture(images: object) -> bool:
-    if isinstance(images, np.ndarray):
-        return images.ndim < 3 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
-    return isinstance(images, str | os.PathLike | bytes | bytearray | io.IOBase | Image.Image) or not isinstance(
-        images, Iterable
-    )

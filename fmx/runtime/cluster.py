@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import os
+import pkgutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -13,7 +14,8 @@ import numpy as np
 
 from fmx.core.card import Card
 from fmx.core.errors import FmxError, first_line
-from fmx.core.machine import usable_cpus
+from fmx.core.extras import install_line
+from fmx.core.machine import environment, usable_cpus
 from fmx.core.progress import log
 from fmx.runtime.classifier import Classifier, Outcome, Prediction
 from fmx.runtime.model_file import ModelFile
@@ -26,8 +28,7 @@ class _Worker:
     def __init__(self, content: Any, card: Card, device: str, threads: int, top_k: int) -> None:
         import ray
 
-        model = ModelFile("the model", ray.get(content[0]))
-        model.card = card
+        model = ModelFile.from_bytes(ray.get(content[0]), "the model").with_card(card)
         self._classifier, self._top_k = Classifier(model, device, threads), top_k
 
     def __call__(self, rows: dict[str, np.ndarray]) -> dict[str, list[Any]]:
@@ -43,7 +44,7 @@ class _Worker:
 
 def stream_on_ray(
     classifier: Classifier, paths: Iterable[str], address: str, top_k: int = 5, device: str = "auto", threads: int = 1
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     """Yield what `classifier.stream` would, without the pixels. Every node must see the files at the same paths."""
     names = list(paths)
     tasks = [names[start : start + _PATHS_PER_TASK] for start in range(0, len(names), _PATHS_PER_TASK)]
@@ -83,34 +84,51 @@ def stream_on_ray(
 
 @contextlib.contextmanager
 def _connected(address: str) -> Iterator[Any]:
-    local: dict[str, Any] = {}
+    switches = {"RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal")}
+    settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == "local":
-        # Ray reads this on import. Without it, a local cluster listens on every interface.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "num_cpus": usable_cpus()}
-        if "ray" in sys.modules and sys.modules["ray"]._private.ray_constants.ENABLE_RAY_CLUSTER:
+        if "ray" in sys.modules:
             raise FmxError("ray is already imported, so a local cluster would be open to the network; pass an address")
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    import ray
-    import ray.data
+        # Ray reads this on import. Without it, a local cluster listens on every interface.
+        switches["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        settings |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "num_cpus": usable_cpus()}
+    with environment(switches):
+        import ray
+        import ray.data
 
+        try:
+            # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata addresses where it
+            # runs. No setting stops that, and Ray Data does not need the server.
+            with (
+                patched("ray._private.node.Node.start_api_server", mock.Mock()),
+                contextlib.redirect_stdout(sys.stderr),
+            ):
+                ray.init(address, **settings)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise FmxError(f"cannot connect to Ray at {address}: {first_line(error)}") from error
+        try:
+            context = ray.data.DataContext.get_current()
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
+            with patched("ray._private.worker.print_to_stdstream", _log_worker_report):
+                yield ray
+        except ray.exceptions.RayError as error:
+            raise FmxError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
+        finally:
+            ray.shutdown()
+
+
+def patched(name: str, replacement: object) -> contextlib.AbstractContextManager[object]:
+    """Replace a private part of Ray, or refuse a release that no longer has it."""
     try:
-        # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata addresses where it
-        # runs. No setting stops that, and Ray Data does not need the server.
-        with mock.patch("ray._private.node.Node.start_api_server"), contextlib.redirect_stdout(sys.stderr):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise FmxError(f"cannot connect to Ray at {address}: {first_line(error)}") from error
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    try:
-        # Ray reports dead workers on standard output, among the results.
-        with mock.patch(
-            "ray._private.worker.print_to_stdstream", lambda data, **_: log.warning(" ".join(data["lines"])[:200])
-        ):
-            yield ray
-    except ray.exceptions.RayError as error:
-        raise FmxError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
-    finally:
-        ray.shutdown()
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise FmxError(
+            f"this release of Ray has no {name}, which fmx must replace. Run: {install_line('ray')}"
+        ) from error
+    return mock.patch(name, replacement)
+
+
+def _log_worker_report(report: dict[str, Any], **_: object) -> None:
+    """Ray would print its reports of dead workers on standard output, among the results."""
+    log.warning(" ".join(report["lines"])[:200])

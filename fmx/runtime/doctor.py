@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fmx.core.errors import FmxError
-from fmx.runtime.engines.providers import PROVIDERS
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import DEVICES, open_session
+from fmx.runtime.engines.onnx_runtime.providers import PROVIDERS
 from fmx.runtime.model_file import ModelFile
 
 # A serialized ONNX graph of one 1x1 convolution; tests/runtime/test_devices.py builds the same bytes.
@@ -24,11 +24,12 @@ class Diagnosis:
 
 
 def diagnose() -> list[Diagnosis]:
-    model = ModelFile("the test model", ONE_CONVOLUTION)
+    model = ModelFile.from_bytes(ONE_CONVOLUTION, "the test model")
     results = []
-    for device, provider in PROVIDERS.items():
+    for device in DEVICES:
+        provider = PROVIDERS[device]
         try:
-            Session(model, device).warm_up(1)
+            open_session(model, device).warm_up(1)
             results.append(Diagnosis(device, provider, True))
         except FmxError as error:
             results.append(Diagnosis(device, provider, False, str(error).removesuffix("; see fmx doctor")))

@@ -1,7 +1,6 @@
 """Accuracy on labelled pictures."""
 
 import heapq
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,9 +8,11 @@ import numpy as np
 
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
-from fmx.core.progress import progress_bar
+from fmx.core.progress import log, progress_bar
+from fmx.core.statistics import wilson_interval
 from fmx.data.data_folders import open_dataset
-from fmx.runtime.classifier import Classifier
+from fmx.data.duplicates import effective_count
+from fmx.runtime.classifier import Classifier, Prediction
 
 _MISTAKES_KEPT = 24
 
@@ -35,83 +36,107 @@ class ClassResult:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """For a multi-label model, `top1` is the share of pictures with every tag right, and there is no `top5`."""
+
     model: str
     labels: tuple[str, ...]
     count: int
+    effective_count: float  # as evidence: copies of one picture add none
     top1: float
-    top5: float
-    confusion: Counter[tuple[int, int]]  # (actual, predicted) -> pictures
+    top5: float | None
+    per_class: list[ClassResult]
+    confusion: Counter[tuple[int, int]]  # (actual, predicted) -> pictures; empty for tags
     mistakes: list[Mistake]  # the most confident first
     errors: dict[str, str]  # pictures that could not be read; they are not counted
 
     @property
+    def top1_interval(self) -> tuple[float, float]:
+        return wilson_interval(self.top1, self.effective_count)
+
+    @property
+    def top5_interval(self) -> tuple[float, float] | None:
+        return None if self.top5 is None else wilson_interval(self.top5, self.effective_count)
+
+    @property
+    def headlines(self) -> list[tuple[str, float, tuple[float, float]]]:
+        """Each overall score, with its name and its interval."""
+        if self.top5 is None or self.top5_interval is None:
+            return [("Every tag right", self.top1, self.top1_interval)]
+        return [("Top-1", self.top1, self.top1_interval), ("Top-5", self.top5, self.top5_interval)]
+
+
+class _Tally:
+    def __init__(self, labels: tuple[str, ...]) -> None:
+        self.labels, self.right, self.in_top5 = labels, 0, 0
+        self.actual, self.predicted, self.found, self.copies = (Counter[int]() for _ in range(4))
+        self.confusion: Counter[tuple[int, int]] = Counter()
+        self.mistakes: list[Mistake] = []
+        self._indices = {label: index for index, label in enumerate(labels)}
+
+    def add(self, name: str, target: np.ndarray, prediction: Prediction, pixels: np.ndarray) -> None:
+        if prediction.tags is None:
+            actual, predicted = {int(target)}, {prediction.index}
+            self.confusion[int(target), prediction.index] += 1
+            self.in_top5 += any(score.index in actual for score in prediction.top)
+        else:
+            actual, predicted = set(np.flatnonzero(target).tolist()), {self._indices[tag] for tag in prediction.tags}
+        for index in actual | predicted:
+            self.actual[index] += index in actual
+            self.predicted[index] += index in predicted
+            self.found[index] += index in actual and index in predicted
+        self.copies[hash(pixels.tobytes())] += 1
+        self.right += actual == predicted
+        if actual != predicted:
+            keep = heapq.heappush if len(self.mistakes) < _MISTAKES_KEPT else heapq.heappushpop
+            keep(
+                self.mistakes, Mistake(prediction.confidence, name, self._names(actual), self._names(predicted), pixels)
+            )
+
     def per_class(self) -> list[ClassResult]:
-        actual: Counter[int] = Counter()
-        predicted: Counter[int] = Counter()
-        for (row, column), count in self.confusion.items():
-            actual[row] += count
-            predicted[column] += count
         return [
             ClassResult(
-                self.labels[index],
-                count,
-                self.confusion[index, index] / count,
-                self.confusion[index, index] / predicted[index] if predicted[index] else None,
+                label=self.labels[index],
+                count=count,
+                recall=self.found[index] / count,
+                precision=self.found[index] / self.predicted[index] if self.predicted[index] else None,
             )
-            for index, count in sorted(actual.items())
+            for index, count in sorted(self.actual.items())
+            if count
         ]
 
-    @property
-    def top1_interval(self) -> tuple[float, float]:
-        return wilson_interval(self.top1, self.count)
-
-    @property
-    def top5_interval(self) -> tuple[float, float]:
-        return wilson_interval(self.top5, self.count)
+    def _names(self, indices: set[int]) -> str:
+        return ", ".join(self.labels[index] for index in sorted(indices)) or "no tag"
 
 
 def evaluate(data: StrPath, model: Classifier | StrPath | None = None) -> Evaluation:
     """Score a model on the test split of `data`, or on all of it if it has no splits."""
-    dataset = open_dataset(data, "test")
     classifier = model if isinstance(model, Classifier) else Classifier(model)
-    dataset = dataset.matched_to(classifier.card)
+    is_multi_label = classifier.scoring.is_multi_label
+    dataset = open_dataset(data, "test", is_multi_label).matched_to(classifier.card, classifier.answers)
     if dataset.targets is None:
         raise FmxError(f"{data} has no labels; use class folders, a labels.csv or IDX files")
-    confusion: Counter[tuple[int, int]] = Counter()
-    mistakes: list[Mistake] = []
-    errors, in_top5 = {}, 0
+    tally, errors = _Tally(classifier.labels), {}
     with progress_bar("Evaluating", len(dataset)) as advance:
         for position, outcome in enumerate(classifier.stream(map(dataset.picture, range(len(dataset))), top_k=5)):
             advance(1)
-            actual, prediction = int(dataset.targets[position]), outcome.prediction
-            if prediction is None or outcome.pixels is None:
+            if outcome.prediction is None or outcome.pixels is None:
                 errors[dataset.name(position)] = str(outcome.error)
-                continue
-            confusion[actual, prediction.index] += 1
-            in_top5 += any(score.index == actual for score in prediction.top)
-            if prediction.index != actual:
-                names = dataset.name(position), classifier.labels[actual], prediction.label
-                keep = heapq.heappush if len(mistakes) < _MISTAKES_KEPT else heapq.heappushpop
-                keep(mistakes, Mistake(prediction.confidence, *names, outcome.pixels))
-    count = confusion.total()
+            else:
+                tally.add(dataset.name(position), dataset.targets[position], outcome.prediction, outcome.pixels)
+    count = tally.copies.total()
     if not count:
         raise FmxError("no picture could be read; {}: {}".format(*next(iter(errors.items()))))
-    right = sum(pictures for (actual, predicted), pictures in confusion.items() if actual == predicted)
-    mistakes.sort(reverse=True)
+    if len(tally.copies) < count:
+        log.info(f"{count - len(tally.copies)} picture(s) are duplicates, and count once towards the intervals")
     return Evaluation(
-        str(classifier.model.path),
-        classifier.labels,
-        count,
-        right / count,
-        in_top5 / count,
-        confusion,
-        mistakes,
-        errors,
+        model=str(classifier.model.path),
+        labels=classifier.labels,
+        count=count,
+        effective_count=effective_count(tally.copies.values()),
+        top1=tally.right / count,
+        top5=None if is_multi_label else tally.in_top5 / count,
+        per_class=tally.per_class(),
+        confusion=tally.confusion,
+        mistakes=sorted(tally.mistakes, reverse=True),
+        errors=errors,
     )
-
-
-def wilson_interval(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
-    """Return the interval for a share of `count` trials: 95% by default."""
-    centre = share + z * z / (2 * count)
-    margin = z * math.sqrt(share * (1 - share) / count + z * z / (4 * count * count))
-    return max(0.0, (centre - margin) / (1 + z * z / count)), min(1.0, (centre + margin) / (1 + z * z / count))

@@ -1,26 +1,36 @@
 """An ONNX file in memory, with what it says about itself."""
 
 import hashlib
+import math
 import re
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
-import numpy as np
-import onnxruntime as ort
 
-from fmx.core.card import CARD_KEY, Card, parse_card
-from fmx.core.errors import FmxError, first_line
+from fmx.core.card import CARD_KEY, Activation, Card, parse_card
+from fmx.core.errors import FmxError
 from fmx.core.files import ARTIFACTS, StrPath, existing_file
-from fmx.runtime.engines.wheels import check_single_wheel
+from fmx.runtime.onnx_header import Header, Port
 
 DEFAULT_MODEL = ARTIFACTS / "model.onnx"
 EDGE_MODEL = Path(__file__).parent / "bundled" / "edge.onnx"
-LAYERS_KEY = "fmx.layers"
+LAYERS_KEY, BLOCKS_KEY = "fmx.layers", "fmx.blocks"
+
+_INPUT_TYPES = ("float32", "float16", "float64", "uint8")
+ACTIVATIONS: dict[str, Activation] = {"Softmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}
+_VALUE_KEEPERS = (
+    "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout", "Clip",
+    "QuantizeLinear", "DequantizeLinear",
+)  # fmt: skip
+
+Row = TypeVar("Row")
 
 
 class Layer(msgspec.Struct, frozen=True, array_like=True):
-    """One row of the layer table. The file carries the table, so that the profiler needs no onnx package."""
+    """One row of the layer table. The file carries the table, so that a device needs no onnx package to show it."""
 
     name: str
     op: str
@@ -28,55 +38,97 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
     parameters: int
     flops: int
     block: str = ""  # the Inception or residual block that holds it
-    aliases: tuple[str, ...] = ()  # names that ONNX Runtime may give its fused kernel
+    aliases: tuple[str, ...] = ()  # names that an engine may give its fused kernel
 
 
-def default_model() -> Path:
-    return DEFAULT_MODEL if DEFAULT_MODEL.exists() else EDGE_MODEL
+@dataclass(frozen=True)
+class Block:
+    name: str
+    kind: str  # "concat" or "residual"
+    branches: tuple[tuple[int, ...], ...]
+    shape: tuple[int, ...]
+    join: str  # the layer that joins the branches
 
 
+@dataclass(frozen=True, eq=False)
 class ModelFile:
-    """Holds the bytes, so that every session runs the same model even if the file is replaced meanwhile.
+    """Holds the bytes, so that every session runs the same model even if the file is replaced meanwhile."""
 
-    Reading the card takes a session. With `cpu_threads`, that session is a real one, kept so as not to load twice.
-    """
+    path: Path
+    content: bytes
+    header: Header
+    card: Card | None
 
-    def __init__(self, path: StrPath | None = None, content: bytes | None = None, cpu_threads: int = 0) -> None:
-        check_single_wheel()
-        ort.disable_telemetry_events()
-        self.path = default_model() if path is None else Path(path)
-        self.content = existing_file(self.path, "model").read_bytes() if content is None else content
-        options = self.session_options(cpu_threads or 1)
-        if not cpu_threads:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.add_session_config_entry("session.disable_prepacking", "1")
+    @classmethod
+    def read(cls, path: StrPath | None = None) -> "ModelFile":
+        """With no path, read the last export, or else the bundled edge model."""
+        if path is None:
+            path = DEFAULT_MODEL if DEFAULT_MODEL.exists() else EDGE_MODEL
+        return cls.from_bytes(existing_file(path, "model").read_bytes(), path)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, path: StrPath) -> "ModelFile":
         try:
-            session = ort.InferenceSession(self.content, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no narrower base class
-            raise FmxError(f"{self.path} is not a whole, valid ONNX model: {ort_message(error)}") from error
-        self.spare_sessions = {cpu_threads: session} if cpu_threads else {}  # by thread count
-        self._metadata = session.get_modelmeta().custom_metadata_map
-        try:
-            self.card: Card | None = parse_card(self._metadata[CARD_KEY]) if CARD_KEY in self._metadata else None
+            header = Header(content)
+            card = parse_card(header.metadata[CARD_KEY]) if CARD_KEY in header.metadata else None
+        except ValueError as error:
+            cure = "; fmx export makes one from a checkpoint" if content.startswith(b"PK") else ""
+            raise FmxError(f"{path} is not a whole, valid ONNX model: {error}{cure}") from error
         except FmxError as error:
-            raise FmxError(f"cannot use {self.path}: {error}") from error
-        inputs, output = session.get_inputs(), session.get_outputs()[0]
-        if len(inputs) != 1 or inputs[0].type != "tensor(float)" or not inputs[0].shape:
-            raise FmxError(f"{self.path} must have exactly one input, a float32 batch")
-        self.input_name: str = inputs[0].name
-        self.output_name: str = output.name
-        self.fixed_batch, *sizes = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
-        self.declared_shape: tuple[int | None, ...] = tuple(sizes)
-        self.declared_output: tuple[int | str | None, ...] = tuple(output.shape[1:])
+            raise FmxError(f"cannot use {path}: {error}") from error
+        if len(header.inputs) != 1 or not header.outputs:
+            raise FmxError(f"{path} has {len(header.inputs)} inputs, and fmx runs models with one input and an output")
+        if header.inputs[0].dtype not in _INPUT_TYPES or not header.inputs[0].shape:
+            raise FmxError(f"the input of {path} must be a batch of {', '.join(_INPUT_TYPES)} with a declared shape")
+        return cls(Path(path), content, header, card)
+
+    def with_card(self, card: Card) -> "ModelFile":
+        return replace(self, card=card)
+
+    @property
+    def input(self) -> Port:
+        return self.header.inputs[0]
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.input.shape[0]
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The input's shape without the batch."""
         if self.card and self.card.preprocessing:
             return self.card.preprocessing.shape
-        if None in self.declared_shape:
+        if None in self.input.shape[1:]:
             raise FmxError(f"{self.path} does not fix its input size; give it one, as fmx optimize --size does")
-        return tuple(size or 0 for size in self.declared_shape)
+        return tuple(size or 0 for size in self.input.shape[1:])
+
+    @cached_property
+    def output(self) -> Port:
+        """The scores: of the outputs that fit the labels, one that is named as scores are, or else the first."""
+        labels = len(self.card.labels) if self.card else 0
+
+        def likeness(port: Port) -> tuple[bool, ...]:
+            is_named = (
+                re.search("logit|score|prob|softmax", port.name, re.IGNORECASE) and "aux" not in port.name.lower()
+            )
+            width = row_width(port)
+            return port.dtype.startswith("float"), width == labels, width != 0, bool(is_named)
+
+        return max(self.header.outputs, key=likeness)
+
+    @cached_property
+    def activation(self) -> Activation:
+        """What the graph has already done to its logits."""
+        if self.card and self.card.activation:
+            return self.card.activation
+        makers = {name: node for node in self.header.nodes() for name in node.outputs}
+        value, is_logarithm = self.output.name, False
+        while (node := makers.pop(value, None)) and node.op_type in (*_VALUE_KEEPERS, "Log"):
+            value, is_logarithm = node.inputs[0], is_logarithm or node.op_type == "Log"
+        found = ACTIVATIONS.get(node.op_type, "none") if node else "none"
+        if is_logarithm:
+            return "log-softmax" if found == "softmax" else "none"
+        return found
 
     @cached_property
     def sha256(self) -> str:
@@ -84,23 +136,22 @@ class ModelFile:
 
     @property
     def layers(self) -> list[Layer]:
+        return self._table(LAYERS_KEY, list[Layer])
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self._table(BLOCKS_KEY, list[Block])
+
+    def _table(self, key: str, rows: type[list[Row]]) -> list[Row]:
         try:
-            return msgspec.json.decode(self._metadata.get(LAYERS_KEY, "[]"), type=list[Layer])
+            return msgspec.json.decode(self.header.metadata.get(key, "[]"), type=rows)
         except msgspec.DecodeError as error:
             raise FmxError(f"the layer table of {self.path} is damaged ({error})") from error
 
-    def random_batch(self, size: int) -> np.ndarray:
-        return np.random.default_rng(size).random((size, *self.input_shape), np.float32)
 
-    def session_options(self, threads: int) -> ort.SessionOptions:
-        options = ort.SessionOptions()
-        options.log_severity_level = 4  # failures come back as exceptions
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.path.parent))
-        return options
-
-
-def ort_message(error: BaseException) -> str:
-    """Drop the status code and the C++ source locations from one of ONNX Runtime's errors."""
-    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ (.*?\)( const)? )?|\[with .*?\] "
-    return first_line(RuntimeError(re.sub(noise, "", " ".join(str(error).split()))))
+def row_width(port: Port) -> int | None:
+    """Count an output's values for one picture: None if that is undeclared, and 0 if they are not one row."""
+    sizes = [size for size in port.shape[1:] if size != 1]
+    if not port.shape or None in sizes:
+        return None if len(sizes) <= 1 else 0
+    return math.prod(filter(None, sizes)) if len(sizes) <= 1 else 0

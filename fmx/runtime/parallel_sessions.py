@@ -8,7 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from fmx.data.datasets import Dataset
 from fmx.runtime.bulk_settings import Plan
+from fmx.runtime.engines.devices import open_session
 from fmx.runtime.engines.session import Session
 
 Job = TypeVar("Job")
@@ -24,7 +26,7 @@ class SessionPool:
         self._idle: SimpleQueue[Session] = SimpleQueue()
         session = first if (first.threads, first.nhwc) == (plan.threads, plan.nhwc) else None
         for _ in range(plan.sessions):
-            session = session or Session(first.model, first.device, plan.threads, plan.nhwc)
+            session = session or open_session(first.model, first.device, plan.threads, plan.nhwc)
             self._idle.put(session)
             self._last = session
             if plan.threads > 1:  # without threads of its own, one session serves every caller
@@ -36,6 +38,14 @@ class SessionPool:
             return session.run(batch)
         finally:
             self._idle.put(session)
+
+    def outputs(self, pictures: Dataset) -> np.ndarray:
+        """Return the model's outputs for pictures that are all readable."""
+        card = self._last.model.card
+        assert card is not None and card.preprocessing is not None
+        recipe = card.preprocessing
+        batches = pictures.batches(self.plan.batch)
+        return np.concatenate(list(self.map(lambda batch: self.run(batch.tensor(recipe)), batches)))
 
     def warm_up(self) -> None:
         self._last.warm_up(self.plan.batch)

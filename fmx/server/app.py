@@ -17,7 +17,7 @@ from fmx.core.errors import FmxError
 from fmx.runtime.classifier import Classifier
 from fmx.server.batcher import Batcher
 from fmx.server.endpoints import Endpoints, json_response
-from fmx.server.limits import Limits, Refusal, status_of
+from fmx.server.limits import Limits, Refusal, as_refusal
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -52,7 +52,8 @@ def create_app(classifier: Classifier, limits: Limits, api_key: str | None = Non
                     _check_key(request, api_key)
                 response = await handler(request)
             except FmxError as error:
-                response = _error(status_of(error), str(error))
+                refusal = as_refusal(error)
+                response = _error(refusal.status, str(refusal))
             except ClientDisconnect:
                 response = _error(499, "the client went away")
             requests.labels(handler.__name__, response.status_code).inc()

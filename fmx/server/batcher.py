@@ -10,8 +10,9 @@ import numpy as np
 
 from fmx.core.errors import FmxError
 from fmx.runtime.classifier import Classifier
+from fmx.runtime.engines.session import random_batch
 from fmx.runtime.timing import take_turns
-from fmx.server.limits import Refusal, status_of
+from fmx.server.limits import Refusal, as_refusal
 
 Answer = TypeVar("Answer")
 # Runs on a worker. Returns the request's tensor, and the function that turns its logits into the answer.
@@ -31,9 +32,9 @@ class Batcher:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self.pending = 0
         self._pool.warm_up()
-        one = classifier.model.random_batch(1)
+        one = random_batch(classifier.model, 1)
         milliseconds = take_turns({1: lambda: classifier.logits(one)}, 0.05)[1].p50_ms
-        self.is_heavy = classifier.session.device == "cpu" and milliseconds > _SHARE_CORES_ABOVE_MS
+        self.is_heavy = not classifier.session.is_gpu and milliseconds > _SHARE_CORES_ABOVE_MS
         for _ in range(self._pool.workers):
             threading.Thread(target=self._work, name="fmx-batcher", daemon=True).start()
 
@@ -51,7 +52,7 @@ class Batcher:
         finally:
             self.pending -= 1
         if isinstance(result, FmxError):
-            raise Refusal(status_of(result), str(result))
+            raise as_refusal(result)
         if isinstance(result, Exception):
             raise result
         return result
@@ -96,7 +97,7 @@ class Batcher:
         try:
             logits = np.concatenate([run(batch[start : start + size]) for start in range(0, len(batch), size)])
         except Exception as error:
-            return [(future, Refusal(500, str(error))) for future, _, _ in ready]
+            return [(future, _without_frames(error)) for future, _, _ in ready]
         self._on_batch(len(batch))
         results, start = [], 0
         for future, tensor, finish in ready:

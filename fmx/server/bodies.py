@@ -1,12 +1,12 @@
 """Reading request bodies within the limits."""
 
 import asyncio
-import io
 import zlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from python_multipart.multipart import File, FormParser, parse_options_header
+from starlette.datastructures import Headers, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from fmx.core.errors import FmxError, LimitError
@@ -67,26 +67,26 @@ def decompress(body: bytes, headers: Mapping[str, str], limit: int) -> bytes:
     return plain
 
 
-def uploaded_file(body: bytes, headers: Mapping[str, str]) -> bytes:
-    """Return the one file in a multipart form, or else the body itself."""
-    kind, options = parse_options_header(headers.get("content-type"))
-    if kind != b"multipart/form-data":
-        return body
-    boundary, files = options.get(b"boundary", b""), list[File]()
-    if not boundary or body.count(b"--" + boundary) > _MAX_PARTS:
-        raise FmxError(f"a multipart body needs a boundary, and fewer than {_MAX_PARTS} parts")
+def is_form(headers: Headers) -> bool:
+    return headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+async def uploaded_file(body: bytes, headers: Headers) -> bytes:
+    """Return the one file in a multipart form."""
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        yield body
+
+    parser = MultiPartParser(headers, chunks(), max_files=_MAX_PARTS, max_fields=_MAX_PARTS)
+    parser.spool_max_size = len(body)  # it is in memory already, and counted there
     try:
-        parser = FormParser(
-            kind.decode(), lambda _: None, files.append, boundary=boundary, config={"MAX_MEMORY_FILE_SIZE": len(body)}
-        )
-        parser.write(body)
-        parser.finalize()
-    except (ValueError, KeyError, AssertionError) as error:
-        raise FmxError("the multipart body is malformed") from error
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise FmxError(f"the multipart body is malformed: {error}") from error
+    files = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
     if len(files) != 1:
         raise FmxError(f"send exactly one file, not {len(files)}")
-    assert isinstance(files[0].file_object, io.BytesIO)
-    return files[0].file_object.getvalue()
+    return await files[0].read()
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -10,18 +10,20 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
-from fmx.core.errors import FmxError, LimitError
+from fmx.core.errors import FmxError, LimitError, ModelError
 from fmx.data.preprocess import prepare, to_tensor
 from fmx.reports.pictures import data_url
 from fmx.runtime.classifier import Classifier
+from fmx.runtime.model_file import row_width
 from fmx.server.batcher import Batcher
-from fmx.server.bodies import BodyReader, decompress, uploaded_file
+from fmx.server.bodies import BodyReader, decompress, is_form, uploaded_file
 from fmx.server.inference_protocol import HEADER_LENGTH, Signature, format_response, parse_request
 from fmx.server.limits import Limits, Refusal
 
 Prepared = tuple[np.ndarray, Callable[[np.ndarray], Response]]
 
 _SMALL_BYTES, _SMALL_PIXELS = 16_384, 128 * 128
+_LARGEST_PLAUSIBLE_INPUT = 10_000  # far past pixels on any scale
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -33,7 +35,12 @@ class Endpoints:
         self._classifier, self._batcher, self._limits, self._bodies = classifier, batcher, limits, BodyReader(limits)
         model = classifier.model
         self.signature = Signature(
-            model.path.stem, model.input_name, model.input_shape, model.output_name, classifier.labels
+            model.path.stem,
+            model.input.name,
+            model.input_shape,
+            model.output.name,
+            classifier.labels,
+            classifier.scoring,
         )
 
     async def predict(self, request: Request) -> Response:
@@ -44,11 +51,13 @@ class Endpoints:
         recipe = self._classifier.preprocessing
 
         def start(body: bytes, max_pixels: int) -> Prepared:
-            fitted = prepare(uploaded_file(body, request.headers), recipe, max_pixels)
+            fitted = prepare(body, recipe, max_pixels)
 
             def finish(logits: np.ndarray) -> Response:
-                answer = msgspec.structs.asdict(self._classifier.rank(logits, int(top_k))[0])
-                return json_response(answer | {"input": data_url(fitted.pixels)} if show_input else answer)
+                answer = self._classifier.rank(logits, int(top_k))[0]
+                if show_input:
+                    return json_response(msgspec.to_builtins(answer) | {"input": data_url(fitted.pixels)})
+                return json_response(answer)
 
             return to_tensor([fitted.pixels], recipe), finish
 
@@ -61,6 +70,8 @@ class Endpoints:
             tensor, reply = parse_request(body, request.headers.get(HEADER_LENGTH), self.signature, self._limits.batch)
 
             def finish(logits: np.ndarray) -> Response:
+                if not np.isfinite(logits).all():
+                    raise self._blame_for_overflow(tensor)
                 content, json_length = format_response(logits, reply, self.signature)
                 if json_length is None:
                     return Response(content, media_type="application/json")
@@ -94,7 +105,7 @@ class Endpoints:
 
         tensors = {
             "inputs": tensor(signature.input, *signature.shape),
-            "outputs": tensor(signature.output, len(signature.labels)),
+            "outputs": tensor(signature.output, row_width(self._classifier.model.output) or len(signature.labels)),
         }
         return json_response({"name": signature.model, "versions": ["1"], "platform": "onnx_onnxv1", **tensors})
 
@@ -102,8 +113,16 @@ class Endpoints:
         self._batcher.check_room()
         limits = self._limits
         async with self._bodies.read(request) as body:
+            is_packed = "content-encoding" in request.headers
+            if is_form(request.headers):
+                if is_packed:
+                    body, is_packed = (
+                        await asyncio.to_thread(decompress, body, request.headers, limits.body_bytes),
+                        False,
+                    )
+                body = await uploaded_file(body, request.headers)
             # Handing the interpreter from thread to thread costs more than a thumbnail does, so those stay on this one.
-            if len(body) <= _SMALL_BYTES and not self._batcher.is_heavy and "content-encoding" not in request.headers:
+            if len(body) <= _SMALL_BYTES and not self._batcher.is_heavy and not is_packed:
                 try:
                     tensor, finish = start(body, min(limits.pixels, _SMALL_PIXELS))
                 except LimitError:
@@ -116,12 +135,17 @@ class Endpoints:
             def prepare_if_wanted() -> Prepared:
                 if disconnect.done():
                     raise Refusal(499, "the client went away")
-                return start(decompress(body, request.headers, limits.body_bytes), limits.pixels)
+                return start(decompress(body, request.headers, limits.body_bytes) if is_packed else body, limits.pixels)
 
             try:
                 return await self._batcher.submit(prepare_if_wanted)
             finally:
                 disconnect.cancel()
+
+    def _blame_for_overflow(self, tensor: np.ndarray) -> FmxError:
+        if np.abs(tensor).max() > _LARGEST_PLAUSIBLE_INPUT:
+            return FmxError("the input's values are so large that the scores overflow")
+        return ModelError(self._classifier.model.path, "gives NaN or infinite scores; its weights are broken")
 
     def _check_model(self, request: Request) -> None:
         wanted = request.path_params

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from fmx.core.errors import FmxError, LimitError
+from fmx.runtime.scoring import Scoring
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -49,6 +50,7 @@ class Signature(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
     output: str
     labels: Sequence[str]
+    scoring: Scoring = Scoring()
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -115,10 +117,10 @@ def _numbers(text: bytes, count: int) -> np.ndarray:
 
 def format_response(logits: np.ndarray, reply: Reply, signature: Signature) -> tuple[bytes, int | None]:
     """Return the body, and the length of its JSON part if binary data follows."""
-    if not np.isfinite(logits).all():
-        raise FmxError("the input's values are so large that the scores overflow")
     output: dict[str, Any] = {"name": signature.output, "datatype": "FP32", "shape": logits.shape}
     if reply.classes:
+        if logits.shape[1] != len(signature.labels):  # one score for two classes
+            logits = signature.scoring.confidences(logits)
         order = np.argsort(-logits, axis=1, kind="stable")[:, : min(reply.classes, logits.shape[1])]
         texts = [f"{row[i]:f}:{i}:{signature.labels[i]}" for row, best in zip(logits, order, strict=True) for i in best]
         output |= {"datatype": "BYTES", "shape": order.shape, "data": texts}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fmx.core.errors import FmxError, LimitError
+from fmx.core.errors import FmxError, LimitError, ModelError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,9 @@ class Refusal(FmxError):
         self.status = status
 
 
-def status_of(error: FmxError) -> int:
+def as_refusal(error: FmxError) -> Refusal:
     if isinstance(error, Refusal):
-        return error.status
-    return 413 if isinstance(error, LimitError) else 400
+        return Refusal(error.status, str(error))
+    if isinstance(error, ModelError):
+        return Refusal(500, f"the model {error.cause}")
+    return Refusal(413 if isinstance(error, LimitError) else 400, str(error))

@@ -2,21 +2,26 @@
 
 import hashlib
 import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 
 from fmx.core.card import Card, Preprocessing, Source
-from fmx.core.errors import FmxError, first_line
-from fmx.core.files import ARTIFACTS, StrPath, cache_folder, check_writable
-from fmx.core.machine import keep_freed_memory, usable_cpus
+from fmx.core.errors import FmxError, first_line, some
+from fmx.core.files import ARTIFACTS, StrPath, cache_folder, claim
+from fmx.core.machine import usable_cpus
 from fmx.core.progress import log, progress_bar
+from fmx.data.class_matching import are_garments, distinct_classes
 from fmx.data.data_folders import open_dataset
 from fmx.data.datasets import Dataset
-from fmx.data.labels import Labels, check_label_count, read_labels
-from fmx.models.builders import are_garments
+from fmx.data.duplicates import fingerprints
+from fmx.data.labels import Labels, read_labels
 from fmx.models.checkpoints import write_checkpoint
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
@@ -60,46 +65,78 @@ def train(
 ) -> TrainResult:
     """Train a classifier on `data`, or on Fashion-MNIST. Calling again after a kill resumes the run."""
     dataset = open_dataset(data or _download_fashion_mnist(), "train").readable()
-    if dataset.targets is None or len(dataset.classes) < 2:
+    names, aliases = (distinct_classes(dataset.classes), {}) if labels is None else read_labels(labels)
+    if dataset.targets is None or len(names) < 2:
         raise FmxError("training needs labelled pictures of at least two classes: class folders, labels.csv or IDX")
-    names = dataset.classes if labels is None else read_labels(labels)
-    check_label_count(names, len(dataset.classes))
-    dataset = dataset.matched_to(Card(labels=names))
+    dataset = dataset.matched_to(Card(labels=names, aliases=aliases))
+    assert dataset.targets is not None
+    if unused := [names[index] for index in np.setdiff1d(range(len(names)), dataset.targets)]:
+        raise FmxError(f"{dataset.origin} has no readable picture of {some(unused)}; each class needs some")
+    log.info(f"{len(names)} classes in {dataset.origin}: {some(names, 30)}")
     channels = settings.channels or _channels_of(dataset)
     size = settings.size or (224 if settings.arch == "googlenet" else 32)
     is_fashion = channels == 1 and are_garments(names)
-    card = Card(labels=names, preprocessing=Preprocessing(channels=channels, size=(size, size), garment=is_fashion))
-    return fit_network(dataset, card, Path(output or ARTIFACTS / f"{settings.arch}.pth"), settings)
+    recipe = Preprocessing(channels=channels, size=(size, size), garment=is_fashion)
+    card, path = Card(labels=names, aliases=aliases, preprocessing=recipe), output or ARTIFACTS / f"{settings.arch}.pth"
+    return fit_network(*split_validation(dataset, settings.seed), card, Path(path), settings)
 
 
 def split_validation(dataset: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    """Return the training and the validation images."""
+    """Return the training and the validation images. Pictures with copies are all for training."""
     if len(dataset) < 4:
         raise FmxError(f"training needs at least 4 pictures, and there are {len(dataset)}")
     count = min(max(1, len(dataset) // 10), _MAX_VALIDATION_IMAGES)
     shuffled = dataset.shuffled(seed)
+    hashes = fingerprints(shuffled)
+    copies = Counter(hashes)
+    has_copy = np.array([copies[each] > 1 for each in hashes])
+    if has_copy.sum() > len(dataset) - count:
+        log.warning("nearly every picture has duplicates, so validation meets pictures that were trained on")
+    elif has_copy.any():
+        log.info(f"{has_copy.sum()} pictures have duplicates, and are kept out of validation")
+    shuffled = shuffled.select(np.argsort(has_copy, kind="stable"))
     return shuffled.select(slice(count, None)), shuffled.select(slice(count))
 
 
 def fit_network(
-    dataset: Dataset, card: Card, output: Path, settings: TrainSettings, teacher: Teacher | None = None
+    training: Dataset,
+    validation: Dataset,
+    card: Card,
+    output: Path,
+    settings: TrainSettings,
+    teacher: Teacher | None = None,
 ) -> TrainResult:
     """Train a network for the card's labels and preprocessing."""
+    with claim(output, output.with_suffix(".curves.png")), _borrowed_torch(settings.threads or usable_cpus()):
+        return _fit(training, validation, card, output, settings, teacher)
+
+
+@contextmanager
+def _borrowed_torch(threads: int) -> Iterator[None]:
+    """Give the host back its thread count and its random state."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _fit(
+    training: Dataset, validation: Dataset, card: Card, output: Path, settings: TrainSettings, teacher: Teacher | None
+) -> TrainResult:
     recipe = card.preprocessing
     assert recipe is not None
-    check_writable(output)
-    training, validation = split_validation(dataset, settings.seed)
     build, source = _architecture(recipe.channels, len(card.labels), settings)
     card, device = replace(card, source=source), _torch_device(settings.device)
-    torch.set_num_threads(settings.threads or usable_cpus())
-    keep_freed_memory()
     grow = device.type == "cpu" and can_grow(min(recipe.size)) if settings.grow is None else settings.grow
     trainer = Trainer(
         build, recipe, training,
         epochs=settings.epochs, seed=settings.seed, flip=settings.flip, grow=grow, device=device, teacher=teacher,
     )  # fmt: skip
     resume_path, curves = output.with_name(f"{output.name}.resume"), output.with_suffix(".curves.png")
-    identity = _run_identity(dataset, card, settings, grow)
+    identity = _run_identity(training, card, settings, grow)
     if resume_path.exists():
         _resume(trainer, resume_path, identity)
     log.info(f"training {settings.arch} on {device}: {len(training)} images, and {len(validation)} for validation")
@@ -141,7 +178,7 @@ def _architecture(channels: int, classes: int, settings: TrainSettings) -> tuple
 def _run_identity(dataset: Dataset, card: Card, settings: TrainSettings, grow: bool) -> str:
     """Hash what must stay the same for a run to be resumed. The device and the time budget may change."""
     targets = b"" if dataset.targets is None else dataset.targets.tobytes()
-    facts = (card.to_json(), len(dataset), settings.epochs, settings.seed, settings.flip, grow)
+    facts = (card.to_json(), fingerprints(dataset), settings.epochs, settings.seed, settings.flip, grow)
     return hashlib.sha256(repr(facts).encode() + targets).hexdigest()
 
 

@@ -12,6 +12,7 @@ from fmx.training.batch_norm import add_batch_norm, fold_batch_norm
 from fmx.training.growth import embed
 from fmx.training.muon import ConvMuon
 
+# Tuned on Fashion-MNIST, with the GoogLeNet at half width.
 _CONVOLUTION_RATE = 0.03
 _OTHER_RATE = 0.004
 _LABEL_SMOOTHING = 0.1
@@ -24,8 +25,9 @@ class Learner:
     def __init__(self, build: Build, width: float, seed: int, device: torch.device) -> None:
         self._build, self._seed, self._device = build, seed, device
         self._adopt(self._untrained(width), width)
-        native_bfloat16 = torch.cuda.is_bf16_supported if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported
-        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=native_bfloat16())
+        is_cuda = device.type == "cuda"
+        has_bfloat16 = torch.cuda.is_bf16_supported() if is_cuda else torch.cpu.get_capabilities().get("avx512_bf16")
+        self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=bool(has_bfloat16))
 
     def grow_to(self, width: float) -> None:
         if width != self._width:
@@ -73,7 +75,7 @@ class Learner:
             return self._network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
 
     def _untrained(self, width: float) -> nn.Module:
-        torch.manual_seed(self._seed)
+        torch.default_generator.manual_seed(self._seed)
         network = self._build(width)
         add_batch_norm(network)
         return network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]

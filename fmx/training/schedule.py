@@ -23,6 +23,7 @@ class Stage:
         return self.size**2 * self.width**1.5
 
 
+# Tuned on Fashion-MNIST, with the GoogLeNet at 224 pixels.
 _GROWING = (
     Stage(0.14, size=1 / 2, width=0.25, rate=0.5),
     Stage(0.14, size=5 / 7, width=0.25, rate=0.4),

@@ -109,8 +109,8 @@ class Trainer:
         epoch, index = divmod(at.step, self._steps_per_epoch)
         order = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._data))
         batch = self._data.select(order[index * self._batch : (index + 1) * self._batch])
-        rng = np.random.default_rng([self._seed, 1, at.step])
-        images = augment(batch.tensor(self._stage_recipe()), rng, self._flip, self._stage.erase)
+        seed = int(np.random.default_rng([self._seed, 1, at.step]).integers(2**63))
+        images = augment(batch.tensor(self._stage_recipe()), seed, self._flip, self._stage.erase)
         taught = self._teacher(batch) if self._teacher else None
         rate = self._schedule.learning_rate_factor(at.progress)
         at.losses.append(self.learner.learn(images, batch.targets, taught, rate))

@@ -1,7 +1,9 @@
 """Every file that fmx writes goes through `atomic_path`; these break it in each way, through real commands."""
 
 import errno
+import os
 import resource
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -104,3 +106,25 @@ def test_ctrl_c_while_writing(writer, monkeypatch):
 def test_the_output_is_never_the_input(cli, earlier):
     Path("link").symlink_to(earlier)
     cli("export", earlier, "-o", "link").assert_fails("also an input")
+
+
+def test_an_output_has_one_writer(cli, colours, long_run):
+    cli("infer", "a.png", "-m", colours, "--csv", "out/file").assert_fails("already an output")
+    long_run.kill()
+    cli("optimize", "-m", colours, "--data", "data", "-o", "x", "--html", "./x").assert_fails("already an output")
+
+
+@pytest.mark.parametrize("paths", [("phtos",), ("a.png", "phtos"), ("gone.png",)])
+def test_a_mistyped_source_replaces_no_results(cli, colours, earlier, paths):
+    swatch("red", "a.png")
+    cli("infer", *paths, "-m", colours, "--csv", earlier).assert_fails("was not written")
+
+
+def test_awkward_names_get_one_line(cli, colours):
+    latin = Path(os.fsdecode(b"d\xe9"))
+    colour_folders("data", (latin, "b", "c"))
+    assert cli("infer", "data/b", "-m", shutil.copy(colours, "data" / latin / "m.onnx")).status == 0
+    cli("train", "--data", "data").assert_fails("not UTF-8")
+    Path("loop").symlink_to("loop")
+    cli("infer", "data", "-m", colours, "--csv", "loop").assert_fails("back to itself")
+    cli("infer", "data", "-m", colours, "-m", colours).assert_fails("takes one", status=2)

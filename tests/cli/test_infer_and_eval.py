@@ -29,7 +29,7 @@ def test_folders_in_a_stable_order_with_bad_files_among_them(cli, colours):
 def test_users_text_stays_text(cli):
     labels = ("=1+1", "<b>x</b>", "[red]\x1b[2J")
     model = save_colour_model("m.onnx", labels=labels)
-    swatch("red", "=cmd.png"), swatch("blue", "data/1/<i>.png"), swatch("blue", os.fsdecode(b"data/2/\xff.png"))
+    swatch("red", "=cmd.png"), swatch("blue", "data/1/<i>.png"), swatch("blue", os.fsdecode(b"data/0/\xff.png"))
     result = cli("infer", "=cmd.png", "data", "-m", model, "--csv", "out.csv")
     assert "\x1b" not in result.out and r"[red]\x1b[2J" in result.out
     assert Path("out.csv").read_text().splitlines()[1].startswith("'=cmd.png,0,'=1+1,")
@@ -49,6 +49,8 @@ def test_show_input_saves_what_the_model_saw_and_replaces_nothing(cli, colours):
 def test_eval_counts(cli, colours):
     colour_folders("data", names=("Red", "green", "BLUE"), count=3)
     swatch("blue", "data/Red/wrong.png")
+    for shade, path in enumerate(Path("data").glob("*/*")):  # or the intervals would count them as copies
+        Image.open(path).point(lambda level, shade=shade: level or shade).save(path)
     record = cli("eval", "--data", "data", "-m", colours, "--json", "--html", "report.html").records[0]
     assert (record["model"], record["count"], record["top1"], record["top5"]) == (str(colours), 10, 0.9, 1)
     assert record["top1_interval"] == pytest.approx([0.596, 0.982], abs=1e-3)

@@ -32,9 +32,9 @@ def test_a_damaged_card_is_refused_or_usable(field, value):
 
 
 def test_a_newer_card_and_a_truncated_file_name_the_cause(cli, colours):
-    newer = colours.read_bytes().replace(b'"version":1', b'"version":2')
+    newer = colours.read_bytes().replace(b'"version":2', b'"version":3')
     Path("newer.onnx").write_bytes(newer)
-    cli("infer", "x.png", "-m", "newer.onnx").assert_fails("version 2", "upgrade")
+    cli("infer", "x.png", "-m", "newer.onnx").assert_fails("version 3", "upgrade")
     Path("cut.onnx").write_bytes(newer[:100])
     cli("infer", "x.png", "-m", "cut.onnx").assert_fails("cut.onnx", "not a whole")
 

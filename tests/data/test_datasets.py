@@ -10,12 +10,17 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from fmx.core.card import Card
 from fmx.core.errors import FmxError
+from fmx.data.class_matching import class_readings, only_reading
 from fmx.data.data_folders import open_dataset
 from fmx.data.idx import IdxFile
-from fmx.data.labels import FASHION_MNIST, match_classes, read_labels
+from fmx.data.labels import FASHION_MNIST, read_labels
 from tests.helpers import colour_folders, idx_bytes, noisy_sample, sample, save_idx, swatch
 
 NAMES = st.lists(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1), min_size=1, max_size=5)
+
+
+def match_classes(names, card):
+    return only_reading(names, class_readings(names, card), card)
 
 
 def contents(folder, split="test"):
@@ -42,14 +47,14 @@ def test_a_damaged_idx_file_is_refused_or_consistent(noise, kept, name):
 @given(NAMES, st.sampled_from(["\n", "\r\n", "\r", "\n\n", " \r\n"]), st.sampled_from(["utf-8", "utf-8-sig"]))
 def test_labels_read_the_same_however_they_are_saved(names, newline, encoding):
     Path("labels.txt").write_bytes((newline.join(names) + newline).encode(encoding))
-    assert read_labels("labels.txt") == tuple(names)
+    assert read_labels("labels.txt").labels == tuple(names)
 
 
 @given(st.binary(max_size=40))
 def test_any_labels_file_is_read_or_refused(content):
     Path("labels.txt").write_bytes(content)
     with contextlib.suppress(FmxError):
-        assert all(read_labels("labels.txt"))
+        assert all(read_labels("labels.txt").labels)
 
 
 @pytest.mark.parametrize(
@@ -71,11 +76,16 @@ def test_labels_csv_as_people_save_it(table):
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        ("gone.png,x\na.png,y", "do not exist"),
+        ("gone.png,x\na.png,y", "line 1: .* does not exist"),
         ("a.png,x\na.png,y", "two different"),
-        ("file,label\ngone,x\na.png,y", "do not exist"),
-        ("file,label\na.png,", "needs one file"),
+        ("file,label\ngone,x\na.png,y", "line 2: .* does not exist"),
+        ("file,label\na.png,", "line 2: it needs one label"),
         ("file,label\na.png,coat, long", "quote"),
+        ('file,label\na.png,"x\nb.png,y', "line 2.*quotation"),
+        ('file,label\na.png,"x\nb.png,y"', "line 2.*swallows"),
+        ("a.png,x\n./a.png,x", "line 2: .*line 1 in another way"),
+        ("file,label,split\na.png,x,fold3", "line 2: 'fold3' is no split"),
+        ("file,cat,dog\na.png,1,1", "line 2.*multi-label"),
         ("a.png,1,2", "which column"),
     ],
 )
@@ -106,7 +116,7 @@ def test_classes_match_by_name_alias_or_index():
     assert match_classes(["t_shirt_top", "Tench", "n03"], card) == [0, 1, 3]
     assert match_classes(["02", "0"], card) == [2, 0]
     assert match_classes(["1", "2"], Card(labels=("2", "1"))) == [1, 0]
-    for names, cause in ((["dog"], "not among"), (["4"], "not among"), (["crane"], "more than one")):
+    for names, cause in ((["dog"], "not among"), (["5"], "not among"), (["crane"], "more than one")):
         with pytest.raises(FmxError, match=cause):
             match_classes(names, card)
 
@@ -126,7 +136,7 @@ def test_idx_labels_must_fit_the_model():
 @pytest.mark.parametrize("table", ["0,a\n1,b c", "id;name\n1;b c\n0;a", "a;\nb c;", '"a"\n"b c"', "a,0\nb c,1"])
 def test_labels_from_a_csv_file(table):
     Path("names.csv").write_text(table)
-    assert read_labels("names.csv") == ("a", "b c")
+    assert read_labels("names.csv").labels == ("a", "b c")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import io
 import struct
+import sys
 import zlib
 
 import numpy as np
@@ -151,7 +152,10 @@ def test_bad_pictures_raise_a_clear_error(content):
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [16_001, 100_000])
-def test_too_many_pixels_are_refused_before_decoding(side):
+def test_too_many_pixels_are_refused_before_decoding(side, monkeypatch):
+    with pytest.raises(LimitError, match="MAX_IMAGE_PIXELS"):
+        prepare(raw_png(side, side, 8, 0, b""), PLAIN)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 256_000_000)  # as the command line sets it
     with pytest.raises(LimitError, match="256 megapixels"):
         prepare(raw_png(side, side, 8, 0, b""), PLAIN)
 
@@ -173,3 +177,30 @@ def test_damaged_exif_is_ignored(kind):
 
 def test_a_dark_16_bit_pgm_is_scaled():
     assert prepare(b"P5 1 1 65535 \x00\xc8", PLAIN).pixels.max() == 1
+
+
+@pytest.mark.parametrize("margin", [(0, 0), (30, 30), (90, 0)])
+@pytest.mark.parametrize(
+    ("background", "ink", "frame"),
+    [
+        ("black", "white", 0),
+        ("blue", "white", 0),
+        ("grey", "black", 0),
+        ("#00a000", "#ff2828", 0),
+        ("white", "black", 6),
+    ],
+)
+def test_a_garment_on_any_plain_background(background, ink, frame, margin):
+    distances = []
+    for original in map(Image.fromarray, sample().pictures.read(0, 9)):
+        photo = ImageOps.colorize(original.resize((168, 168), Image.Resampling.NEAREST), background, ink)
+        photo = ImageOps.expand(ImageOps.expand(photo, margin, background), frame if all(margin) else 0, "black")
+        distances.append(distance(photo, original, GARMENT))
+    assert np.median(distances) < 10
+
+
+def test_heic_without_its_extra_gives_the_cure(monkeypatch):
+    content = heic(BOOT.convert("RGB"))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ImageError, match=r"pip install .*\[heic\]"):
+        prepare(content, PLAIN)

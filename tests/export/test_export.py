@@ -17,7 +17,7 @@ from fmx.export.parity import compare
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.models.googlenet import Inception
 from fmx.models.resnet import ResidualBlock
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests.helpers import ROOT, SMALL_RECIPE, sample
 
@@ -106,7 +106,7 @@ def nan_network():
         (Forward(lambda x: nn.functional.dropout(x, training=True)), "two PyTorch runs disagree"),
         (Forward(lambda x: x.view(1, -1)), "fixes the batch size"),
         (Forward(lambda x: x.mean((2, 3), keepdim=True).squeeze()), "not x.squeeze"),
-        (Forward(lambda x: (x, x)), "one float tensor"),
+        (Forward(lambda x: x.argmax(1)), "leave out the argmax"),
         (Forward(lambda x: x if len(x) == 2 else -x), "cannot export|verification failed"),
         (nan_network(), r"diverges is 1 \(NaN"),
     ],
@@ -132,14 +132,16 @@ def test_tolerances_scale_down_with_tiny_logits():
     for weight in network[3].parameters():
         weight.data *= 1e-7
     fmx.export_model(network, "tiny.onnx", input_shape=(1, 8))
-    parity = compare(network, Session(ModelFile(with_fault("tiny.onnx", "3.bias", lambda bias: 2 * bias)), "cpu"))
+    parity = compare(
+        network, open_session(ModelFile.read(with_fault("tiny.onnx", "3.bias", lambda bias: 2 * bias)), "cpu")
+    )
     assert not parity.passed and parity.max_abs_error < 1e-6 and parity.first_divergence == "3"
 
 
 def test_labelled_pictures_catch_preprocessing_that_both_sides_get_wrong(small):
     assert fmx.evaluate(SAMPLE, small[1].path).top1 > 0.5
-    wrong = {"size": 28, "mean": (40,), "std": (1,)}
-    with pytest.raises(fmx.FmxError, match="no better than chance"):
+    wrong = {"size": 28, "mean": (1,), "std": (0.01,)}
+    with pytest.raises(fmx.FmxError, match=r"given --mean 1 --std 0\.01 does not fit.*with --mean 0 --std 1"):
         fmx.export_model(small[0], "wrong.onnx", preprocessing=wrong, labels=FASHION_MNIST, data=SAMPLE)
 
 
@@ -158,7 +160,7 @@ def test_the_classifier_agrees_with_pytorch_from_the_picture(small):
 
 @pytest.mark.parametrize(
     ("layers", "cause"),
-    [((nn.Flatten(), nn.Linear(48, 1)), "one per class"), ((nn.Conv2d(3, 2, 4),), "Flatten")],
+    [((nn.Flatten(), nn.Linear(48, 3)), "2 labels"), ((nn.Conv2d(3, 2, 3),), "Flatten")],
 )
 def test_outputs_that_are_not_class_scores_are_refused(layers, cause):
     recipe = {"size": 4, "mean": (0, 0, 0), "std": 1}

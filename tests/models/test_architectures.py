@@ -39,7 +39,7 @@ def test_googlenet_has_the_tutorials_layout():
 
 def test_the_flowers_variant_is_recognised_from_its_checkpoint():
     torch.save(GoogLeNet(3, 5, padding=1).state_dict(), "flowers.pth")
-    network, card = load_model("flowers.pth", ModelSpec())
+    network, card, *_ = load_model("flowers.pth", ModelSpec())
     assert network.block3[0](network.block2(network.block1(torch.zeros(1, 3, 224, 224)))).shape == (1, 256, 28, 28)
     assert card.preprocessing.channels == 3 and not card.preprocessing.garment
 
@@ -61,7 +61,7 @@ def test_torchvision_googlenet_needs_transform_input_and_drops_its_auxiliary_hea
     torch.save(original.state_dict(), "tv.pth")
     with pytest.raises(FmxError, match="--transform-input"):
         load_model("tv.pth", ModelSpec(arch="torchvision:googlenet"))
-    network, card = load_model("tv.pth", ModelSpec(arch="torchvision:googlenet", options={"transform_input": True}))
+    network, card, *_ = load_model("tv.pth", ModelSpec(arch="torchvision:googlenet", options={"transform_input": True}))
     x = torch.rand(1, 3, 32, 32)
     assert torch.equal(network(x), original.eval()(x))
     assert card.source.options == {"transform_input": True}
@@ -73,7 +73,7 @@ def test_timm_takes_channels_and_classes_from_the_checkpoint_and_asks_for_the_re
     torch.save(original.state_dict(), "timm.pth")
     with pytest.raises(FmxError, match="--mean, --std"):
         load_model("timm.pth", ModelSpec(arch="timm:resnet10t"))
-    network, card = load_model("timm.pth", ModelSpec(arch="timm:resnet10t", preprocessing=UNIT))
+    network, card, *_ = load_model("timm.pth", ModelSpec(arch="timm:resnet10t", preprocessing=UNIT))
     x = torch.rand(1, 1, 32, 32)
     assert torch.equal(network(x), original(x)) and card.preprocessing.shape == (1, 8, 8)
 
@@ -85,7 +85,7 @@ def test_a_users_file_named_models_py_is_fitted_to_the_checkpoint(tmp_path):
     arch = f"{tmp_path}/models.py:net"
     with pytest.raises(FmxError, match="--size, --mean, --std"):
         load_model("own.pth", ModelSpec(arch=arch))
-    network, card = load_model("own.pth", ModelSpec(arch=arch, preprocessing=UNIT))
+    network, card, *_ = load_model("own.pth", ModelSpec(arch=arch, preprocessing=UNIT))
     assert network(torch.rand(1, 1, 8, 8)).shape == (1, 7)
     assert card.source.architecture == "models.py:net"
 

@@ -10,7 +10,8 @@ from torch import nn
 from fmx.core.card import Card, Source
 from fmx.core.errors import FmxError
 from fmx.models.architectures import ModelSpec, load_model
-from fmx.models.checkpoints import load_strictly, read_checkpoint, write_checkpoint
+from fmx.models.checkpoints import read_checkpoint, write_checkpoint
+from fmx.models.weights import load_strictly
 
 WEIGHTS = {"weight": torch.tensor([[0.5, -2.0]]), "bias": torch.tensor([0.25])}
 

@@ -1,11 +1,9 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from fmx.data.datasets import Dataset
 from fmx.optimizer.budget import charge, hardest_hit_class, images_to_confirm, measure_loss
-from fmx.optimizer.proposer import _speedup_for
+from fmx.optimizer.techniques.pruning.strengths import speedup_for
 from fmx.optimizer.trials import split_images
 from tests.helpers import sample, swatch
 
@@ -62,8 +60,10 @@ def test_the_three_sets_share_no_picture():
 
 
 def test_each_set_gets_its_part_of_a_large_and_mostly_unreadable_folder():
-    Path("good.png").write_bytes(swatch("red"))
-    pictures = Dataset(["good.png", *["missing.png"] * 19], np.arange(20_000) % 20, None, ())
+    names = [f"{number}.png" for number in range(6000)]
+    for name in names[::20]:
+        swatch("red", name)
+    pictures = Dataset(names, np.arange(6000), None, ())
     splits = split_images(pictures, 10**12)
     assert 0 < len(splits.calibration) < len(splits.choice) < len(splits.confirmation)
 
@@ -71,6 +71,6 @@ def test_each_set_gets_its_part_of_a_large_and_mostly_unreadable_folder():
 def test_the_search_brackets_a_sudden_rise_in_loss():
     charges = {}
     for aim in (0, 0.575, 0.45, 0.3):
-        speedup = _speedup_for(aim, charges)
+        speedup = speedup_for(aim, charges)
         charges[speedup] = 0.05 + 2 * max(0, speedup - 3.2)
     assert max(speedup for speedup, each in charges.items() if each < 0.5) > 3 and max(charges) < 4

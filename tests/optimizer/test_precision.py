@@ -17,7 +17,7 @@ from fmx.optimizer.techniques.precision.fp16 import overflowing_layer, to_fp16
 from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
 from fmx.optimizer.techniques.precision.rounding import round_weights
 from fmx.profiler.layers import profile_layers
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
 from tests.helpers import SMALL_RECIPE, graph, run, sample
 
 BATCH = sample().select(slice(32)).tensor(SMALL_RECIPE)
@@ -39,12 +39,27 @@ def test_every_convolution_runs_in_int8_and_concat_only_moves_bytes(calibrated, 
     quantized = quantize(*calibrated, "min-max")
     assert relative_error(calibrated[0], quantized) < 0.05
     file = pack(quantized, replace(small[1].card, precision="int8"), "int8.onnx")
-    costs = profile_layers(Session(file, "cpu"))
+    costs = profile_layers(open_session(file, "cpu"), BATCH[:1])
     assert [cost.kernel for cost in costs if "Conv" in cost.kernel] == ["QLinearConv"] * 9
     assert {cost.name: cost.mark for cost in costs}["8"] == "left INT8"
     concat = next(node for node in quantized.graph if node.op_type == "Concat")
     ends = [value.producer() for value in concat.inputs] + list(concat.outputs[0].consumers())
     assert len({(graphs.constant(end, 1).item(), graphs.constant(end, 2).item()) for end in ends}) == 1
+
+
+def test_the_layer_that_loses_most_to_one_shared_step_is_ranked_first():
+    """The first layer's one loud channel leaves no steps for the quiet ones, which alone are read."""
+    rng, gains = np.random.default_rng(0), np.where(np.arange(16) == 0, 300, 1)
+    loud, mixing = rng.normal(size=(16, 1, 3, 3)) * gains[:, None, None, None], rng.normal(size=(16, 16, 1, 1))
+    weights = {"u": loud, "v": mixing * (gains == 1)[:, None, None], "w": mixing, "t": mixing}
+    body = "a = Conv(x, u) b = Conv(a, v) c = Conv(b, w) y = Conv(c, t)"
+    model = graph(
+        "(float[N,1,28,28] x) => (float[N,16,26,26] y)", body, **{k: v.astype("f4") for k, v in weights.items()}
+    )
+    activations = observe(model, [BATCH], 1)
+    ranked = by_sensitivity(model, activations, "min-max")
+    worst_kept, best_kept = (quantize(model, activations, "min-max", half) for half in (ranked[:2], ranked[2:]))
+    assert relative_error(model, worst_kept) < relative_error(model, best_kept) / 5
 
 
 def test_sensitive_layers_can_stay_in_float(calibrated):
@@ -59,7 +74,9 @@ def test_a_layer_kept_in_float_runs_in_float(calibrated, small, rank):
     quantized = quantize(*calibrated, "min-max", keep_float=[layer])
     assert [node.name for node in quantized.graph if node.op_type == "Conv" and graphs.has_weights(node)] == [layer]
     assert relative_error(calibrated[0], quantized) < 0.05
-    costs = profile_layers(Session(pack(quantized, replace(small[1].card, precision="int8"), "int8.onnx"), "cpu"))
+    costs = profile_layers(
+        open_session(pack(quantized, replace(small[1].card, precision="int8"), "int8.onnx"), "cpu"), BATCH[:1]
+    )
     assert [cost.kernel for cost in costs].count("QLinearConv") == 8
 
 

@@ -3,9 +3,9 @@ import pytest
 
 from fmx.graph import graphs
 from fmx.graph.channels import map_channels
-from fmx.optimizer.builder import close_calls
 from fmx.optimizer.techniques.pruning.pruner import Pruner
-from fmx.optimizer.techniques.pruning.refit import refit_classifier
+from fmx.optimizer.techniques.pruning.refit import with_refitted_classifier
+from fmx.optimizer.techniques.pruning.strengths import close_calls
 from tests.helpers import graph, run
 from tests.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
 
@@ -67,7 +67,9 @@ def test_the_classifier_is_refitted_to_the_teachers_logits():
     teacher, student = (network("z = Identity(r)") for _ in range(2))
     weight, bias = graphs.weights(student.graph[-1])
     graphs.set_weights(student.graph[-1], weight / 2, bias + 1)
-    refit_classifier(student, BATCHES, np.concatenate([run(teacher, batch)[0] for batch in BATCHES]), 1)
+    student = with_refitted_classifier(
+        student, BATCHES, np.concatenate([run(teacher, batch)[0] for batch in BATCHES]), 1
+    )
     np.testing.assert_allclose(run(student, UNSEEN)[0], run(teacher, UNSEEN)[0], atol=0.01)
 
 
@@ -102,7 +104,6 @@ def test_channels_that_only_feed_ignored_ones_go_first():
 
 def test_pruning_is_calibrated_mostly_on_close_calls():
     margins = np.random.default_rng(0).permutation(100)
-    scores = np.column_stack([np.full(100, -50), margins, np.zeros(100)])
-    chosen = margins[close_calls(scores, 20)]
+    chosen = margins[close_calls(margins, 20)]
     assert len(set(chosen)) == 20 and set(range(16)) < set(chosen) and chosen.max() > 30
-    assert sorted(close_calls(scores, 100)) == list(range(100))
+    assert sorted(close_calls(margins, 100)) == list(range(100))

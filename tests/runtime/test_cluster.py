@@ -5,6 +5,8 @@ import subprocess
 import psutil
 import pytest
 
+import fmx
+from fmx.runtime.cluster import patched
 from tests.helpers import COLOURS, FMX, swatch
 
 
@@ -39,3 +41,8 @@ def test_ray_equals_the_local_path_even_when_a_worker_is_killed(cli, colours, tm
             expected.get(key) for key in ("path", "label", "error")
         ]
         assert actual.get("confidence") == pytest.approx(expected.get("confidence"))
+
+
+def test_a_ray_without_the_patched_name_is_refused():
+    with pytest.raises(fmx.FmxError, match=r"no json\.gone.*pip install"):
+        patched("json.gone", None)

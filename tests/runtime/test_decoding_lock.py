@@ -1,15 +1,15 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from fmx.runtime.decoding_lock import Turnstile
+from fmx.runtime.decoding_lock import DecodingLock
 
 
-def overlap(turnstile, patience):
+def overlap(lock, patience):
     """Say whether two threads can be inside at once."""
     meeting = threading.Barrier(2)
 
     def meet():
-        with turnstile.passing(10**9):
+        with lock.decoding(10**9):
             return meeting.wait(patience)
 
     with ThreadPoolExecutor(2) as threads:
@@ -17,9 +17,9 @@ def overlap(turnstile, patience):
 
 
 def test_only_brief_work_takes_turns():
-    turnstile = Turnstile()
-    assert overlap(turnstile, 30)  # and with so many items, that counts as brief
-    assert not overlap(turnstile, 0.1)
-    with turnstile.passing(0):
+    lock = DecodingLock()
+    assert overlap(lock, 30)  # and with so many items, that counts as brief
+    assert not overlap(lock, 0.1)
+    with lock.decoding(0):
         pass
-    assert overlap(turnstile, 30)
+    assert overlap(lock, 30)

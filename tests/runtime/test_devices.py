@@ -9,9 +9,9 @@ import pytest
 
 from fmx.core.machine import cpu_quotas
 from fmx.runtime.doctor import ONE_CONVOLUTION
-from fmx.runtime.engines import providers
-from fmx.runtime.engines.bound_buffers import BoundBuffers
-from fmx.runtime.engines.session import Session
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.engines.onnx_runtime import providers
+from fmx.runtime.engines.onnx_runtime.bound_buffers import BoundBuffers
 from fmx.runtime.model_file import ModelFile
 from tests.helpers import save_colour_model, swatch
 
@@ -57,7 +57,7 @@ def test_both_wheels_get_the_cure(cli, colours, monkeypatch, tmp_path):
 
 def test_engines_are_cached_by_weights_not_by_file_name():
     def options(gain):
-        return providers.tensorrt_options(ModelFile(save_colour_model("model.onnx", gain=gain)), exact=False)
+        return providers.tensorrt_options(ModelFile.read(save_colour_model("model.onnx", gain=gain)), exact=False)
 
     first, other = options(10), options(11)
     assert first == options(10) and first["trt_engine_cache_path"] != other["trt_engine_cache_path"]
@@ -66,14 +66,14 @@ def test_engines_are_cached_by_weights_not_by_file_name():
 
 
 def test_bound_buffers_pad_to_a_few_sizes_and_see_each_new_input(colours):
-    model = ModelFile(colours)
-    buffers = BoundBuffers(ort.InferenceSession(colours), model, (3,), (1, 4, 16), "cpu")
+    model = ModelFile.read(colours)
+    buffers = BoundBuffers(ort.InferenceSession(colours), model, (1, 4, 16), "cpu")
     batches = [
         np.random.default_rng(n).random((size, 3, 8, 8), np.float32) for n, size in enumerate((3, 4, 2, 1, 9, 3))
     ]
     outputs = [buffers.run(batch) for batch in batches]
     for batch, output in zip(batches, outputs, strict=True):
-        np.testing.assert_allclose(output, Session(model, "cpu").run(batch), rtol=1e-6)
+        np.testing.assert_allclose(output, open_session(model, "cpu").run(batch), rtol=1e-6)
     assert sorted(buffers._slots) == [1, 4, 16]
 
 

@@ -238,3 +238,32 @@ def test_requests_of_vanished_clients_are_not_run(googlenet):
                 )
         assert call(port, "/predict", picture)[0] == 200
         assert 'endpoint="predict",status="499"' in call(port, "/metrics")[1]
+
+
+def test_an_empty_key_is_refused(cli, colours, monkeypatch):
+    cli("serve", "-m", colours, "--api-key", " ").assert_fails("key is empty")
+    monkeypatch.setenv("FMX_API_KEY", "")
+    cli("serve", "-m", colours).assert_fails("key is empty")
+
+
+def test_an_offer_of_http_2_is_declined_and_answered(port):
+    status, answer = call(port, "/predict", swatch("red"), connection="Upgrade, HTTP2-Settings", upgrade="h2c")
+    assert (status, answer["label"]) == (200, "red")
+
+
+def test_endless_headers_close_the_connection(port):
+    with pytest.raises(ConnectionError):
+        call(port, "/v2", padding="x" * 70_000)
+
+
+def test_a_broken_model_is_the_servers_fault_and_its_path_stays_private():
+    tensor = {"name": "input", "datatype": "FP32", "shape": [1, 3, 8, 8], "data": [0.5] * 192}
+    requests = {"/predict": swatch("red"), "/v2/models/secret/infer": json.dumps({"inputs": [tensor]})}
+    with running(save_colour_model("secret.onnx", gain=np.nan)) as (_, port):
+        for status, answer in (call(port, *request) for request in requests.items()):
+            assert status == 500 and "NaN" in answer["error"] and "secret" not in answer["error"]
+
+
+def test_tags_are_served():
+    with running(save_colour_model("m.onnx", task="multi-label")) as (_, port):
+        assert call(port, "/predict", swatch("yellow"))[1]["tags"] == ["red", "green"]

@@ -1,3 +1,4 @@
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from PIL import Image
 import fmx
 from fmx.data.data_folders import SAMPLE
 from fmx.data.labels import FASHION_MNIST
+from fmx.models.architectures import load_model
 from fmx.models.checkpoints import read_checkpoint
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
@@ -67,7 +69,7 @@ def test_a_resumed_run_equals_an_unbroken_one(monkeypatch, settings, last_step):
         patch.setattr(Trainer, "_step", die_midway)
         fmx.train(SAMPLE, "broken.pth", settings)
     assert Path("broken.pth").read_bytes() == b"earlier"
-    assert fmx.export_checkpoint("broken.pth.resume", "unfinished.onnx").path.exists()
+    assert load_model("broken.pth.resume", fmx.ModelSpec()).card.labels == FASHION_MNIST
     with pytest.raises(fmx.FmxError, match="other settings"):
         fmx.train(SAMPLE, "broken.pth", fmx.TrainSettings(arch="resnet", seed=1))
     fmx.train(SAMPLE, "broken.pth", settings)
@@ -109,3 +111,12 @@ def test_distill_learns_from_the_teacher_alone(cli, small):
     report = cli("distill", *arguments, "--size", 28).records[0]
     assert report["student"]["agreement"] > 0.3 and report["student"]["top1"] is None
     assert fmx.Classifier(report["model"]).labels == FASHION_MNIST
+
+
+def test_a_run_does_not_resume_on_other_pictures(monkeypatch):
+    colour_folders("first", count=4), colour_folders("second", count=4)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fitting, "draw_curves", lambda *_: signal.default_int_handler(0, None))
+        fmx.train("first", "m.pth", QUICK)
+    with pytest.raises(fmx.FmxError, match="other settings or data"):
+        fmx.train("second", "m.pth", QUICK)

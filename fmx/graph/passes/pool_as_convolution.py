@@ -19,7 +19,7 @@ _MAX_TAPS = 25
 def rewrite(node: ir.Node) -> bool:
     if not graphs.is_op(node, "AveragePool"):
         return False
-    channels, kernel = (*graphs.sizes(graphs.operand(node)), 0)[0], graphs.attribute(node, "kernel_shape")
+    channels, kernel = graphs.channel_count(graphs.operand(node)), graphs.attribute(node, "kernel_shape")
     if not channels or len(kernel) != 2 or math.prod(kernel) > _MAX_TAPS:
         return False
     skips_padding = any(graphs.attribute(node, "pads", ())) and not graphs.attribute(node, "count_include_pad")

@@ -1,104 +1,122 @@
-"""A model on one device: batches in, outputs out."""
+"""The interface of an engine: a model on one device, with batches in and outputs out."""
+
+import ctypes
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime as ort
 
 from fmx.core.errors import FmxError
-from fmx.core.files import StrPath
 from fmx.core.machine import usable_cpus
-from fmx.core.progress import log
-from fmx.runtime.engines.bound_buffers import BoundBuffers, padded
-from fmx.runtime.engines.providers import GPU_BATCHES, PROVIDERS, DeviceError, open_session
-from fmx.runtime.model_file import ModelFile, ort_message
+from fmx.runtime.model_file import ModelFile
+
+GPU_DEVICES = ("cuda", "tensorrt")
+GPU_BATCHES = (1, 4, 16, 64, 256)
 
 
-class Session:
-    """Safe to call from several threads. `exact` turns off the GPU's reduced-precision FP32."""
+class DeviceError(FmxError):
+    """A device cannot run the model."""
+
+    def __init__(self, device: str, cause: str, cure: str) -> None:
+        super().__init__(f"cannot use {device}: {cause}; {cure}")
+
+
+class Kernel(NamedTuple):
+    """One step of a run, as the engine reports it."""
+
+    name: str  # a layer's, or one of its aliases
+    kind: str
+    ms: float
+    is_float: bool
+    elsewhere: str = ""  # where it ran, if not on the session's device
+
+
+class Session(ABC):
+    """Safe to call from several threads. `exact` turns off any reduced precision that the device would choose."""
+
+    provider: str
+    largest_batch: int | None = None
 
     def __init__(
         self, model: ModelFile, device: str, threads: int | None = None, nhwc: bool | None = None, exact: bool = False
     ) -> None:
-        self.model, self.device, self.provider = model, device, PROVIDERS[device]
+        self.model, self.device, self.exact = model, device, exact
         self.threads = threads or usable_cpus()
         self.nhwc = bool(model.card and model.card.precision == "fp16") if nhwc is None else nhwc
-        self._largest = model.fixed_batch or (None if device == "cpu" else GPU_BATCHES[-1])
-        self.buffers: BoundBuffers | None = None
-        if device == "cpu":
-            spare = model.spare_sessions.pop(self.threads, None)
-            self._session = spare or open_session(model, device, model.session_options(self.threads))
-        else:
-            self._open_gpu(exact, graphs=device == "cuda")
+        self._is_classifier = bool(model.card and model.card.preprocessing and model.card.labels)
+        self._is_forked = False
+        self._native = self._open()
+        _OPEN_SESSIONS.add(self)
+
+    @abstractmethod
+    def _open(self) -> Any:
+        """Return the engine's own object for the model."""
+
+    @abstractmethod
+    def _run(self, batch: np.ndarray) -> np.ndarray:
+        """Run a batch that the file accepts as it is."""
+
+    @abstractmethod
+    def kernels(self, batch: np.ndarray) -> list[Kernel]:
+        """Return the median time of each kernel on this batch, in the order that they run."""
+
+    def uploader(self, batch: np.ndarray) -> Callable[[], None] | None:
+        """Return what copies the batch to the device, for the profiler; None if it is read where it lies."""
+        return None
+
+    def _reopen_after_fork(self) -> Any:
+        raise FmxError(f"a model on {self.device} does not survive a fork; make the Classifier in the child process")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device in GPU_DEVICES
 
     def run(self, batch: np.ndarray) -> np.ndarray:
-        if self._largest and len(batch) > self._largest:
-            starts = range(0, len(batch), self._largest)
-            return np.concatenate([self.run(batch[start : start + self._largest]) for start in starts])
-        batch = np.ascontiguousarray(batch, np.float32)
-        try:
-            if self.buffers:
-                return self.buffers.run(batch)
-            return _run_plainly(self._session, self.model, batch)
-        except Exception as error:
-            raise FmxError(f"{self.model.path} failed on {self.device}: {ort_message(error)}") from error
+        """Return float32 outputs. A classifier's are one row for each picture."""
+        largest = self.model.fixed_batch or self.largest_batch
+        if largest and len(batch) > largest:
+            return np.concatenate([self.run(batch[start : start + largest]) for start in range(0, len(batch), largest)])
+        if self._is_forked:
+            self._native, self._is_forked = self._reopen_after_fork(), False
+        fed = self._as_fed(batch)
+        output = self._run(fed).astype(np.float32, copy=False)
+        return (output.reshape(len(fed), -1) if self._is_classifier else output)[: len(batch)]
 
     def warm_up(self, largest_batch: int) -> None:
         """Prepare every padded size up to the one that holds `largest_batch`."""
-        sizes = [size for size in GPU_BATCHES if size < largest_batch] if self.buffers else []
-        for size in (*sizes, largest_batch):
-            self.run(self.model.random_batch(size))
+        smaller = [size for size in GPU_BATCHES if size < largest_batch] if self.is_gpu else []
+        for size in (*smaller, largest_batch):
+            self.run(random_batch(self.model, size))
 
-    def _open_gpu(self, exact: bool, graphs: bool) -> None:
-        model, shape = self.model, [size for size in self.model.declared_output if isinstance(size, int)]
-        can_bind = bool(shape) and len(shape) == len(model.declared_output)
-        options = model.session_options(self.threads)
-        try:
-            self._session = open_session(model, self.device, options, self.nhwc, exact, graphs and can_bind)
-            sizes = (model.fixed_batch,) if model.fixed_batch else GPU_BATCHES
-            self.buffers = BoundBuffers(self._session, model, shape, sizes, "cuda") if can_bind else None
-            self.warm_up(1)  # cuDNN loads only now
-        except FmxError as error:
-            if graphs:  # CUDA graphs are refused when any node stays on the CPU
-                return self._open_gpu(exact, graphs=False)
-            if isinstance(error, DeviceError):
-                raise
-            raise DeviceError(self.device, ort_message(error.__cause__ or error), "see fmx doctor") from error
+    def _as_fed(self, batch: np.ndarray) -> np.ndarray:
+        dtype = self.model.input.dtype
+        if dtype == "uint8":
+            batch = np.round(batch).clip(0, 255)
+        return padded(np.ascontiguousarray(batch, dtype), self.model.fixed_batch or len(batch))
 
 
-def _run_plainly(session: ort.InferenceSession, model: ModelFile, batch: np.ndarray) -> np.ndarray:
-    feed = {model.input_name: padded(batch, model.fixed_batch or len(batch))}
-    output: np.ndarray = session.run([model.output_name], feed)[0]
-    return output[: len(batch)]
+def padded(batch: np.ndarray, size: int) -> np.ndarray:
+    if len(batch) == size:
+        return batch
+    return np.concatenate([batch, np.zeros((size - len(batch), *batch.shape[1:]), batch.dtype)])
 
 
-def open_file(path: StrPath | None, device: str = "auto", threads: int | None = None) -> ModelFile:
-    """Load a model file that is about to be opened on this device."""
-    on_cpu = device == "cpu" or (device == "auto" and not _has_gpu_wheel())
-    return ModelFile(path, cpu_threads=max(1, threads or usable_cpus()) if on_cpu else 0)
+def random_batch(model: ModelFile, size: int) -> np.ndarray:
+    return np.random.default_rng(size).random((size, *model.input_shape), np.float32)
 
 
-def open_device(model: ModelFile, device: str = "auto", threads: int | None = None, exact: bool = False) -> Session:
-    """Open a session. A named device is binding; only `auto` falls back, and says so."""
-    if device != "auto" and device not in PROVIDERS:
-        raise FmxError(f"unknown device {device!r}; choose auto, {', '.join(PROVIDERS)}")
-    if threads is not None and threads < 1:
-        raise FmxError(f"threads must be at least 1, not {threads}")
-    for gpu in _gpus_to_try(model) if device == "auto" else ():
-        try:
-            return Session(model, gpu, threads, exact=exact)
-        except DeviceError as error:
-            log.warning(f"falling back, as fmx {error}")
-    return Session(model, "cpu" if device == "auto" else device, threads, exact=exact)
+_OPEN_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
-def _gpus_to_try(model: ModelFile) -> tuple[str, ...]:
-    card = model.card
-    if card and card.target == "tensorrt":
-        return ("tensorrt",) if card.precision == "int8" else ("tensorrt", "cuda")
-    if card and card.target == "cuda":
-        return ("cuda",)
-    # CUDA has no INT8 convolution, and a TensorRT engine takes minutes to build.
-    return ("cuda",) if _has_gpu_wheel() and not (card and card.precision == "int8") else ()
+def _abandon_inherited_sessions() -> None:
+    """A child has none of its parent's threads. Freeing a session would wait for them for ever, so it is leaked."""
+    for session in _OPEN_SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._native))
+        session._is_forked = True
 
 
-def _has_gpu_wheel() -> bool:
-    return PROVIDERS["cuda"] in ort.get_available_providers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_inherited_sessions)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
 from fmx.graph.probe import Probe, sample_positions
+from fmx.optimizer.least_squares import Moments, damped
 
 # A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
 # shows, by a factor that depends on the network, so the search tries several.
@@ -30,8 +31,7 @@ class Activation:
     def __init__(self, with_covariance: bool = False) -> None:
         self.low = self.high = 0.0
         self.channel_peaks = np.zeros(1)
-        self._scatter = np.zeros((1, 1), np.float32) if with_covariance else None
-        self._scatter_rows = 0
+        self._moments = Moments() if with_covariance else None
         self._sums = np.zeros((2, 1))  # of each channel's values, and of their squares
         self._positions = self._nonzero = 0
         self._tail = np.zeros(len(_MAGNITUDES))  # how many values have each large magnitude
@@ -43,10 +43,9 @@ class Activation:
         self._positions += values.shape[0] * values.shape[2]
         magnitudes = np.abs(values) if self.low < 0 else values
         self.channel_peaks = np.maximum(self.channel_peaks, magnitudes.max(axis=(0, 2)))
-        if self._scatter is not None and values.shape[1] <= _MAX_COVARIANCE_WIDTH:
+        if self._moments and values.shape[1] <= _MAX_COVARIANCE_WIDTH:
             rows = sample_positions(values, _SAMPLED_POSITIONS, np.random.default_rng(self._positions))
-            rows = rows - rows.mean(axis=0)
-            self._scatter, self._scatter_rows = self._scatter + rows.T @ rows, self._scatter_rows + len(rows)
+            self._moments.add(rows)
         self._nonzero += int(np.count_nonzero(magnitudes > 0))
         tail = magnitudes[magnitudes > _DEEPEST_CLIP * self.peak]
         bins = (np.log2(tail / _MAGNITUDES[0]) * _BINS_PER_OCTAVE).round().clip(0, len(_MAGNITUDES) - 1)
@@ -67,11 +66,10 @@ class Activation:
     @property
     def covariance(self) -> np.ndarray | None:
         """Of the channels, with added noise: from few rows, they look more predictable than they are."""
-        if self._scatter is None or not self._scatter_rows:
+        if self._moments is None or not self._moments.count:
             return None
-        covariance, width = self._scatter.astype(float) / self._scatter_rows, len(self._scatter)
-        noise = (0.01 + 0.1 * width / self._scatter_rows) * np.trace(covariance) / width + 1e-30
-        return covariance + noise * np.eye(width)
+        covariance = self._moments.covariance
+        return damped(covariance, 0.01 + 0.1 * len(covariance) / self._moments.count)
 
     def range(self, method: str) -> tuple[float, float]:
         if np.isinf(RANGE_METHODS[method]):

@@ -12,11 +12,12 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap, is_dense, is_flatten, map_channels
+from fmx.graph.operators import operator_of
 from fmx.optimizer.techniques.precision.calibration import Activation
 
+# Both were tuned on the GoogLeNets and on timm's ResNets.
 _STRENGTH = 0.6  # going all the way would move the whole imbalance into the readers' weights
 _MAX_HEADROOM = 30  # a channel that was silent in calibration may not always be
-_COMMUTING = ("Relu", "LeakyRelu", "Concat", "Slice", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 
 
 def equalized(model: ir.Model, activations: Mapping[str, Activation]) -> ir.Model:
@@ -54,6 +55,6 @@ def _scalable(model: ir.Model, channels: ChannelMap) -> set[int]:
     groups = set(channels.prunable)
     for node in model.graph:
         is_sum = graphs.is_op(node, "Add") and all(value.name in channels.layouts for value in graphs.operands(node))
-        if not (graphs.has_weights(node) or graphs.is_op(node, *_COMMUTING) or is_flatten(node) or is_sum):
+        if not (graphs.has_weights(node) or operator_of(node).commutes_with_scaling or is_flatten(node) or is_sum):
             groups -= set(channels.layouts[graphs.name_of(node.outputs[0])])
     return groups

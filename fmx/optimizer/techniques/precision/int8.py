@@ -10,6 +10,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 from scipy.cluster.hierarchy import DisjointSet
 
 from fmx.graph import graphs
+from fmx.graph.operators import operator_of
 from fmx.optimizer.techniques.precision.calibration import Activation, fused_output
 from fmx.optimizer.techniques.precision.rounding import round_weights
 
@@ -17,8 +18,6 @@ Activations = Mapping[str, Activation]
 
 # Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights overflow. Depthwise kernels do not.
 _PORTABLE_LEVELS, _FULL_LEVELS = 64, 127
-_MOVERS = ("Concat", "Split", "Slice", "MaxPool")  # with one scale throughout, these only move bytes
-_FOLLOWERS = (*_MOVERS, "Relu", "Clip", "Add", "AveragePool", "GlobalAveragePool")
 
 
 def weighted_layers(model: ir.Model) -> list[ir.Node]:
@@ -128,7 +127,7 @@ def _with_followers(model: ir.Model, layers: list[ir.Node]) -> list[ir.Node]:
         inputs = graphs.operands(node) if graphs.is_op(node, "Concat", "Add") else node.inputs[:1]
         is_fed = all(value is not None and value.producer() in chosen for value in inputs)
         is_head = graphs.is_op(node, "GlobalAveragePool") and _ends_the_graph(node)
-        if graphs.is_op(node, *_FOLLOWERS) and is_fed and not is_head:
+        if operator_of(node).int8 and is_fed and not is_head:
             chosen[node] = None
     return list(chosen)
 
@@ -149,7 +148,7 @@ def _ranges(model: ir.Model, activations: Activations, method: str) -> TensorsDa
     """Give one range to all the values that bytes only move between; otherwise every byte is requantized."""
     shared = DisjointSet(activations)
     for node in model.graph:
-        if graphs.is_op(node, *_MOVERS):
+        if operator_of(node).int8 == "moves bytes":
             names = [value.name for value in (*graphs.operands(node), *node.outputs) if value.name in activations]
             for name in names[1:]:
                 shared.merge(names[0], name)

@@ -1,7 +1,7 @@
-"""Replaying a graph in PyTorch, to learn how the logits respond to each value. No weight changes."""
+"""Learning how the logits respond to each value. No weight changes."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -9,21 +9,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
 from fmx.graph.probe import Probe
-
-Step = Callable[..., Tensor]
-
-_PLAIN: dict[str, Step] = {
-    "Add": torch.add, "Sub": torch.sub, "Mul": torch.mul, "Div": torch.div, "MatMul": torch.matmul,
-    "Relu": torch.relu, "Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "Erf": torch.erf, "Clip": torch.clamp,
-    "HardSwish": functional.hardswish, "Identity": torch.clone,
-    "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
-    "GlobalMaxPool": lambda x: x.amax(tuple(range(2, x.ndim)), keepdim=True),
-}  # fmt: skip
+from fmx.graph.replay import step_for
 
 
 class Gradients:
@@ -32,7 +22,7 @@ class Gradients:
     @torch.inference_mode(False)
     def __init__(self, model: ir.Model, values: Collection[str], threads: int) -> None:
         self._graph, self._values = model.graph, values
-        self._steps = {node: _step(node) for node in model.graph}
+        self._steps = {node: step_for(node) for node in model.graph}
         self._constants = {
             value: torch.tensor(array)
             for node in model.graph
@@ -92,59 +82,3 @@ class _Opaque(torch.autograd.Function):
 
 def _size(values: Tensor) -> float:
     return float(values.float().square().mean().sqrt()) + 1e-12
-
-
-def _step(node: ir.Node) -> Step | None:
-    """Return what the node does to its inputs, or None if that is not known here."""
-    get, sizes = partial(graphs.attribute, node), graphs.sizes(node.outputs[0])
-    if not all(isinstance(value.type, ir.TensorType) for value in graphs.operands(node)):
-        return None
-    is_image = len(sizes) == 3 and all(sizes) and get("auto_pad", "NOTSET") == "NOTSET"
-    match node.op_type if node.domain == "" and len(node.outputs) == 1 else None:
-        case "Conv" | "MaxPool" | "AveragePool" if is_image and (node.op_type != "Conv" or graphs.has_weights(node)):
-            return _windowed(node)
-        case "Gemm" if graphs.has_weights(node):
-            return functional.linear
-        case "Concat":
-            return lambda *parts: torch.cat(parts, get("axis"))
-        case "Flatten" | "Reshape" if math.prod(sizes) == math.prod(graphs.sizes(graphs.operand(node))) > 1:
-            return lambda x, *_: x.reshape(-1, *sizes)
-        case "BatchNormalization":
-            normalise = partial(functional.batch_norm, eps=get("epsilon", 1e-5))
-            return lambda x, scale, shift, mean, variance: normalise(x, mean, variance, scale, shift)
-        case "HardSigmoid":
-            return lambda x: (get("alpha", 0.2) * x + get("beta", 0.5)).clamp(0, 1)
-        case "LeakyRelu":
-            return partial(functional.leaky_relu, negative_slope=get("alpha", 0.01))
-        case "Elu":
-            return partial(functional.elu, alpha=get("alpha", 1.0))
-        case "Softmax":
-            return partial(torch.softmax, dim=get("axis", -1))
-        case op_type if node.outputs[0].dtype == ir.DataType.FLOAT:
-            return _PLAIN.get(op_type or "")
-    return None
-
-
-def _windowed(node: ir.Node) -> Step:
-    """Pad by hand: PyTorch pads both ends alike, and rounds sizes by rules of its own."""
-    kernel, strides, gaps, pads = graphs.window(node)
-    in_size, out_size = (np.array(graphs.sizes(value)[1:]) for value in (graphs.operand(node), node.outputs[0]))
-    end = graphs.overhang(in_size, out_size, kernel, strides, gaps, pads[:2])
-    margins = [int(each) for each in (pads[1], end[1], pads[0], end[0])]
-    size, stride, gap = kernel.tolist(), strides.tolist(), gaps.tolist()
-
-    def padded(x: Tensor, fill: float = 0.0) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return functional.pad(x, margins, value=fill) if any(margins) else x
-
-    def average(x: Tensor) -> Tensor:
-        return functional.avg_pool2d(padded(x), size, stride)
-
-    if node.op_type == "Conv":
-        groups = graphs.attribute(node, "group", 1)
-        return lambda x, weight, bias=None: functional.conv2d(padded(x), weight, bias, stride, 0, gap, groups)
-    if node.op_type == "MaxPool":
-        return lambda x: functional.max_pool2d(padded(x, -math.inf), size, stride, 0, gap)
-    if graphs.attribute(node, "count_include_pad"):
-        return average
-    return lambda x: average(x) / average(torch.ones_like(x[:1, :1]))

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-import scipy.linalg
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
 from fmx.graph.passes import stride_before_pool
 from fmx.graph.passes.runner import run_pass
 from fmx.graph.probe import Probe, sample_positions
+from fmx.optimizer.least_squares import damped, solve
 from fmx.optimizer.techniques.pruning.survey import NOISE
 
 _ROWS = 8_000
@@ -99,9 +99,8 @@ def _rows(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 def _unexplained(rows: np.ndarray, targets: np.ndarray) -> float:
     """Return the mean square that a linear fit leaves, allowing for what it fits by chance."""
-    gram = rows.T @ rows
-    gram[np.diag_indices_from(gram)] += NOISE * np.trace(gram) / len(gram) + 1e-30
-    solution = scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram), rows.T @ targets)
+    gram = damped(rows.T @ rows, NOISE)
+    solution = solve(gram, rows.T @ targets)
     freedom = len(rows) - len(gram)
     return float(((rows @ solution - targets) ** 2).sum() / freedom) if freedom > 0 else math.inf
 

@@ -25,7 +25,7 @@ from fmx.optimizer.techniques.pruning.survey import survey
 
 _SENSITIVITY_BATCHES, _POOL_BATCHES = 24, 10
 # What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
-_VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0
+_VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0  # tuned on three Fashion-MNIST GoogLeNets
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
 
 

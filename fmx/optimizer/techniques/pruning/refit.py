@@ -8,6 +8,7 @@ import onnx_ir as ir
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
 from fmx.graph.probe import Probe
+from fmx.optimizer.least_squares import damped, solve
 from fmx.optimizer.techniques.pruning.stages import patches
 from fmx.optimizer.techniques.pruning.survey import MAX_UNKNOWNS, NOISE, Survey
 from fmx.optimizer.techniques.pruning.taps import thin
@@ -46,31 +47,35 @@ def refit(
             _fit(node, rows, survey.targets[name].take(kept_outputs[name], axis=1), worth.get(name, 0.0))
 
 
-def refit_classifier(model: ir.Model, batches: Iterable[np.ndarray], logits: np.ndarray, threads: int) -> None:
-    """Refit the float linear layer that ends a finished graph, if there is one.
+def with_refitted_classifier(
+    model: ir.Model, batches: Iterable[np.ndarray], logits: np.ndarray, threads: int
+) -> ir.Model:
+    """Return a copy of a finished graph, in which the float linear layer that ends it, if there is one, is refitted.
 
     A picture gives a convolution many rows to fit, but this layer only one, so it gains from more pictures.
     """
+    model = model.clone()
     node = model.graph.outputs[0].producer()
     if node and node.op_type == "Gemm" and is_dense(node) and graphs.weights(node)[0].shape[1] <= MAX_UNKNOWNS:
         features = Probe(model, [graphs.operand(node)], threads=threads)
         rows = np.concatenate([each for batch in batches for each in features(batch).values()])
-        _fit(node, rows, logits, noise=1e-6)  # these rows have their rounding noise already
+        wanted = logits[:, -len(graphs.weights(node)[0]) :]  # one score for two classes is the second's logit
+        _fit(node, rows, wanted, noise=1e-6)  # these rows have their rounding noise already
+    return model
 
 
 def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float = 0.0, noise: float = NOISE) -> None:
     """Solve a ridge regression. Where rows are scarce, it leans on the weights that the layer has now."""
     mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     rows -= mean
-    gram = (rows.T @ rows).astype(np.float64)
-    energy = np.trace(gram) / len(gram) + 1e-30
-    pull = 0.02 * energy * (rows.shape[1] / len(rows)) ** 2
-    gram[np.diag_indices_from(gram)] += noise * energy + pull
+    gram, scarcity = rows.T @ rows, 0.02 * (rows.shape[1] / len(rows)) ** 2
+    pull = scarcity * np.trace(gram) / len(gram)
+    gram = damped(gram, noise + scarcity)
     if worth and node.op_type == "Conv":
         kept = thin(node, gram, rows.T @ targets, worth)
         rows, mean, gram = rows.take(kept, axis=1), mean[kept], gram[np.ix_(kept, kept)]
     weight, _ = graphs.weights(node)
-    inverse = np.linalg.inv(gram)  # not by SciPy, whose BLAS threads would fight NumPy's
+    inverse = solve(gram, np.eye(len(gram)))
     prior = pull * weight.reshape(len(weight), -1).T
 
     # Under a Relu, any negative output is as good as another, so those targets follow the fit down.

@@ -8,7 +8,7 @@ from scipy.linalg.blas import dger
 
 from fmx.graph import graphs
 from fmx.graph.channels import BLOCK, ChannelMap, Kept, is_dense
-from fmx.optimizer.techniques.pruning.surgery import Moments
+from fmx.optimizer.techniques.pruning.surgery import Spread
 
 
 class CostModel:
@@ -52,7 +52,7 @@ class CostModel:
 class _Elimination:
     """Backward elimination on one value, where the remaining channels stand in for each removed one."""
 
-    def __init__(self, moments: Moments, matrix: np.ndarray) -> None:
+    def __init__(self, moments: Spread, matrix: np.ndarray) -> None:
         self._precision = np.asfortranarray(np.linalg.inv(moments.covariance))
         self._matrix = np.array(matrix, order="F")
         self.losses = self._losses()
@@ -72,7 +72,7 @@ class Ranking:
     """The greedy order of removal, from the whole network down to one block of channels per layer."""
 
     def __init__(
-        self, channels: ChannelMap, moments: Mapping[str, Moments], matrices: Mapping[str, np.ndarray], cost: CostModel
+        self, channels: ChannelMap, moments: Mapping[str, Spread], matrices: Mapping[str, np.ndarray], cost: CostModel
     ) -> None:
         self._groups, self.cost = channels.prunable, cost
         self._widths = np.array([channels.widths[group] for group in self._groups])

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
-import scipy.linalg
 
 from fmx.graph.channels import ChannelMap
+from fmx.optimizer.least_squares import Moments, damped
 from fmx.optimizer.techniques.pruning.gradients import Gradients
 
 _FLOOR = 1e-3  # gradients describe small errors only, so no direction counts for nothing
@@ -22,13 +22,11 @@ def weigh_errors(
     the runner-up, and sometimes a less likely class.
     """
     gradients, rng = Gradients(model, channels.readers, threads), np.random.default_rng(0)
-    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(()))
+    moments: dict[str, Moments] = defaultdict(Moments)
     for batch in batches:
         for value, gradient in gradients(batch, rng.zipf(2, len(batch))).items():
             by_channel = gradient.reshape(len(batch), channels.width(value), -1)
             rows = by_channel.transpose(0, 2, 1).reshape(-1, channels.width(value))
-            sums[value] = sums[value] + (rows.T @ rows).astype(np.float64)
-    return {
-        value: scipy.linalg.cholesky(total + (_FLOOR * np.diag(total).mean() + 1e-30) * np.eye(len(total)))
-        for value, total in sums.items()
-    }
+            moments[value].add(rows)
+    sums = {value: each.count * (each.covariance + np.outer(each.mean, each.mean)) for value, each in moments.items()}
+    return {value: np.linalg.cholesky(damped(total, _FLOOR)).T for value, total in sums.items()}

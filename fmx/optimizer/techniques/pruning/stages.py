@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
+from fmx.optimizer.trials import BATCH
 
-BATCH = 8
-_ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000
+_ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000  # tuned on the GoogLeNets
 _FRONTIER_BYTES = 900_000_000
 
 

@@ -5,31 +5,31 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-import scipy.linalg
 
 from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap, Kept, has_channel_parameters, is_dense, is_flatten
+from fmx.optimizer.least_squares import solve
 
 
 @dataclass(frozen=True)
-class Moments:
-    """Of the channels of one value."""
+class Spread:
+    """Of the channels of one value, with the noise that they are taken to have."""
 
     mean: np.ndarray
     covariance: np.ndarray
 
 
-def absorb(node: ir.Node, moments: Moments, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def absorb(node: ir.Node, moments: Spread, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the layer's weight (outputs, kept, taps) and bias, with the kept channels standing in for the rest."""
     weight, bias = graphs.weights(node)
     taps = weight.reshape(len(weight), len(moments.mean), -1)
     covariance = moments.covariance
-    prediction = scipy.linalg.cho_solve(scipy.linalg.cho_factor(covariance[np.ix_(kept, kept)]), covariance[kept])
+    prediction = solve(covariance[np.ix_(kept, kept)], covariance[kept])
     absorbed = prediction.astype(np.float32) @ taps
     return absorbed, bias + taps.sum(2) @ moments.mean - absorbed.sum(2) @ moments.mean[kept]
 
 
-def cut(model: ir.Model, channels: ChannelMap, moments: Mapping[str, Moments], kept: Kept) -> ir.Model:
+def cut(model: ir.Model, channels: ChannelMap, moments: Mapping[str, Spread], kept: Kept) -> ir.Model:
     """Return a copy that has only the kept channels."""
     model = model.clone()
     for node in list(model.graph):

@@ -10,8 +10,9 @@ import onnx_ir as ir
 from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap
 from fmx.graph.probe import Probe, sample_positions
+from fmx.optimizer.least_squares import Moments
 from fmx.optimizer.techniques.pruning.stages import Sampler, Stage, plan_stages
-from fmx.optimizer.techniques.pruning.surgery import Moments
+from fmx.optimizer.techniques.pruning.surgery import Spread
 
 # About the noise that INT8 activations add, as a share of a channel's variance. Weights must not amplify it.
 NOISE = 5e-4
@@ -24,7 +25,7 @@ class Survey:
     stages: list[Stage]
     samplers: dict[str, Sampler]  # by layer
     targets: dict[str, np.ndarray]  # by layer: its outputs at the sampled positions, before the activation
-    moments: dict[str, Moments]  # by value
+    moments: dict[str, Spread]  # by value
 
 
 def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int) -> Survey:
@@ -41,7 +42,7 @@ def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray],
         model, list(dict.fromkeys([*(nodes[name].outputs[0] for name in samplers), *sources])), threads=threads
     )
     targets: dict[str, np.ndarray] = {}
-    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(()))
+    moments: dict[str, Moments] = defaultdict(Moments)
     rng = np.random.default_rng(0)
     for number, batch in enumerate(batches):
         values = probe(batch)
@@ -54,18 +55,14 @@ def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray],
         for name in channels.readers:
             by_channel = values[name].reshape(len(batch), channels.width(name), -1)
             rows = sample_positions(by_channel, -(-_MOMENT_ROWS // (len(batches) * len(batch))), rng)
-            rows = np.column_stack([rows, np.ones(len(rows))])
-            sums[name] = sums[name] + rows.T @ rows
+            moments[name].add(rows)
     targets = {name: rows.reshape(-1, rows.shape[2]) for name, rows in targets.items()}
-    return Survey(stages, samplers, targets, {name: _moments(total) for name, total in sums.items()})
+    return Survey(stages, samplers, targets, {name: _spread(each) for name, each in moments.items()})
 
 
-def _moments(gram: np.ndarray) -> Moments:
-    """The last row and column of `gram` come from a channel of ones."""
-    count = gram[-1, -1]
-    mean = gram[-1, :-1] / count
-    covariance = gram[:-1, :-1] / count - np.outer(mean, mean)
+def _spread(moments: Moments) -> Spread:
+    count, mean, covariance = moments.count, moments.mean, moments.covariance
     variance = np.diag(covariance).clip(0)
     # With few rows, channels look more predictable than they are.
     floor = NOISE * variance.mean() + 0.01 * len(mean) / count * variance + 1e-9 * (mean**2).mean() + 1e-30
-    return Moments(mean, covariance + np.diag(floor))
+    return Spread(mean, covariance + np.diag(floor))

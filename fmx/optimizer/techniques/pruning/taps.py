@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
+from fmx.optimizer.least_squares import solve
 
 
 def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np.ndarray:
@@ -23,7 +24,7 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
 
     def explained(grid: tuple[range, range]) -> float:
         kept = on_grid(columns, grid).ravel()
-        return float((cross[kept] * np.linalg.solve(gram[np.ix_(kept, kept)], cross[kept])).sum())
+        return float((cross[kept] * solve(gram[np.ix_(kept, kept)], cross[kept])).sum())
 
     _, _, gaps, pads = graphs.window(node)
     choices = [list(_subsets(weight.shape[2 + axis], gaps[axis], *pads[axis::2])) for axis in (0, 1)]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime as ort
 
+from fmx.runtime.engines.session import padded
 from fmx.runtime.model_file import ModelFile
 
 _WARM_UP_RUNS = 3  # ONNX Runtime captures a CUDA graph only after plain runs
@@ -14,16 +15,9 @@ _WARM_UP_RUNS = 3  # ONNX Runtime captures a CUDA graph only after plain runs
 class BoundBuffers:
     """Pads each batch to one of a few sizes, since every new size makes the convolutions plan again."""
 
-    def __init__(
-        self,
-        session: ort.InferenceSession,
-        model: ModelFile,
-        output_shape: Sequence[int],
-        sizes: Sequence[int],
-        memory: str,
-    ) -> None:
+    def __init__(self, session: ort.InferenceSession, model: ModelFile, sizes: Sequence[int], memory: str) -> None:
         self._session, self._model, self._memory = session, model, memory
-        self._output_shape, self._sizes = tuple(output_shape), sizes
+        self._sizes = sizes
         self._slots: dict[int, tuple[ort.OrtValue, ort.OrtValue, ort.IOBinding, ort.RunOptions]] = {}
         self._thread = ThreadPoolExecutor(1, "fmx-gpu")  # a CUDA graph belongs to the thread that captured it
 
@@ -49,20 +43,16 @@ class BoundBuffers:
         return size
 
     def _bind(self, size: int) -> None:
+        source, output = self._model.input, self._model.output
+        shapes = {source: self._model.input_shape, output: tuple(filter(None, output.shape[1:]))}
         buffers = [
-            ort.OrtValue.ortvalue_from_numpy(np.zeros((size, *shape), np.float32), self._memory)
-            for shape in (self._model.input_shape, self._output_shape)
+            ort.OrtValue.ortvalue_from_numpy(np.zeros((size, *shape), port.dtype), self._memory)
+            for port, shape in shapes.items()
         ]
         binding, options = self._session.io_binding(), ort.RunOptions()
-        binding.bind_ortvalue_input(self._model.input_name, buffers[0])
-        binding.bind_ortvalue_output(self._model.output_name, buffers[1])
+        binding.bind_ortvalue_input(source.name, buffers[0])
+        binding.bind_ortvalue_output(output.name, buffers[1])
         options.add_run_config_entry("gpu_graph_id", str(size))
         for _ in range(_WARM_UP_RUNS):
             self._session.run_with_iobinding(binding, options)
         self._slots[size] = (buffers[0], buffers[1], binding, options)
-
-
-def padded(batch: np.ndarray, size: int) -> np.ndarray:
-    if len(batch) == size:
-        return batch
-    return np.concatenate([batch, np.zeros((size - len(batch), *batch.shape[1:]), batch.dtype)])

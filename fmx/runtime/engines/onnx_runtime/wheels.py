@@ -21,3 +21,7 @@ def check_single_wheel() -> None:
             "onnxruntime and onnxruntime-gpu are both installed, and they overwrite each other's files. "
             "Remove both (pip uninstall -y onnxruntime onnxruntime-gpu), then install one"
         )
+
+
+def has_gpu_wheel() -> bool:
+    return "CUDAExecutionProvider" in ort.get_available_providers()

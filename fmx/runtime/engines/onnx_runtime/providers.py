@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import io
-import os
+import re
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -12,22 +12,21 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from fmx.core.errors import FmxError
+from fmx.core.errors import FmxError, first_line
 from fmx.core.extras import install_line
 from fmx.core.files import cache_folder
-from fmx.runtime.model_file import ModelFile, ort_message
+from fmx.runtime.engines.session import GPU_BATCHES, DeviceError
+from fmx.runtime.model_file import ModelFile
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
-GPU_BATCHES = (1, 4, 16, 64, 256)
 
 Options = dict[str, str]
 
 
-class DeviceError(FmxError):
-    """A device cannot run the model."""
-
-    def __init__(self, device: str, cause: str, cure: str) -> None:
-        super().__init__(f"cannot use {device}: {cause}; {cure}")
+def ort_message(error: BaseException) -> str:
+    """Drop the status code and the C++ source locations from one of ONNX Runtime's errors."""
+    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ (.*?\)( const)? )?|\[with .*?\] "
+    return first_line(RuntimeError(re.sub(noise, "", " ".join(str(error).split()))))
 
 
 def cuda_options(nhwc: bool, exact: bool, graphs: bool) -> Options:
@@ -41,7 +40,7 @@ def tensorrt_options(model: ModelFile, exact: bool) -> Options:
     batches = (model.fixed_batch,) * 3 if model.fixed_batch else (GPU_BATCHES[0], GPU_BATCHES[2], GPU_BATCHES[-1])
     options = {"trt_fp16_enable": str(precision != "fp32"), "trt_int8_enable": str(precision == "int8")}
     for bound, batch in zip(("min", "opt", "max"), batches, strict=True):
-        options[f"trt_profile_{bound}_shapes"] = f"{model.input_name}:{'x'.join(map(str, (batch, *model.input_shape)))}"
+        options[f"trt_profile_{bound}_shapes"] = f"{model.input.name}:{'x'.join(map(str, (batch, *model.input_shape)))}"
     # TensorRT's own cache key ignores the weights' values.
     key = hashlib.sha256(repr((options, exact, ort.__version__)).encode()).hexdigest()[:12]
     folder = str(cache_folder("tensorrt") / f"{model.sha256}-{key}")
@@ -50,7 +49,7 @@ def tensorrt_options(model: ModelFile, exact: bool) -> Options:
     return options
 
 
-def open_session(
+def open_native(
     model: ModelFile,
     device: str,
     options: ort.SessionOptions,
@@ -64,8 +63,6 @@ def open_session(
         check_device(device)
         providers = [(PROVIDERS["cuda"], cuda_options(nhwc, exact, graphs))]
     if device == "tensorrt":
-        if exact:  # the provider has no option for TensorRT's TF32
-            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         providers.insert(0, (PROVIDERS[device], tensorrt_options(model, exact)))
         Path(providers[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
         disabled = ["WeightBiasQuantization"]  # it would turn float biases into int32, which TensorRT refuses
@@ -74,6 +71,8 @@ def open_session(
             model.content, options, providers, enable_fallback=False, disabled_optimizers=set(disabled)
         )
     except Exception as error:
+        if device == "cpu":
+            raise FmxError(f"ONNX Runtime cannot load {model.path}: {ort_message(error)}") from error
         raise DeviceError(device, ort_message(error), "see fmx doctor") from error
     if session.get_providers()[0] != PROVIDERS[device]:
         raise DeviceError(device, "ONNX Runtime could not load its provider's libraries", f"run {_install(device)}")

@@ -1,0 +1,56 @@
+"""What fmx knows about each ONNX operator. Supporting another means adding a row."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator:
+    replay: str = ""  # a PyTorch function that takes the same inputs, or else a builder in replay.py
+    keeps_channels: bool = False  # each output channel comes from the same input channel alone
+    commutes_with_scaling: bool = False  # scaling an input channel up scales that output channel alike
+    is_monotonic: bool = False  # elementwise and never decreasing, so it commutes with Concat, Split and MaxPool
+    int8: Literal["moves bytes", "has a kernel"] | None = None  # among operators without weights
+
+
+OPERATORS = {
+    "Conv": Operator(replay="windowed"),
+    "Gemm": Operator(replay="gemm"),
+    "MatMul": Operator(replay="torch.matmul"),
+    "BatchNormalization": Operator(replay="batch_norm"),
+    "Add": Operator(replay="torch.add", int8="has a kernel"),
+    "Sub": Operator(replay="torch.sub"),
+    "Mul": Operator(replay="torch.mul"),
+    "Div": Operator(replay="torch.div"),
+    "Identity": Operator(replay="torch.clone", keeps_channels=True),
+    "Relu": Operator(
+        replay="torch.relu", keeps_channels=True, commutes_with_scaling=True, is_monotonic=True, int8="has a kernel"
+    ),
+    "Clip": Operator(replay="torch.clamp", keeps_channels=True, is_monotonic=True, int8="has a kernel"),
+    "Sigmoid": Operator(replay="torch.sigmoid", keeps_channels=True, is_monotonic=True),
+    "Tanh": Operator(replay="torch.tanh", keeps_channels=True, is_monotonic=True),
+    "LeakyRelu": Operator(replay="leaky_relu", keeps_channels=True, commutes_with_scaling=True),
+    "Elu": Operator(replay="elu", keeps_channels=True),
+    "Erf": Operator(replay="torch.erf", keeps_channels=True),
+    "HardSwish": Operator(replay="torch.nn.functional.hardswish", keeps_channels=True),
+    "HardSigmoid": Operator(replay="hard_sigmoid", keeps_channels=True),
+    "Softmax": Operator(replay="softmax"),
+    "MaxPool": Operator(replay="windowed", keeps_channels=True, commutes_with_scaling=True, int8="moves bytes"),
+    "AveragePool": Operator(replay="windowed", keeps_channels=True, commutes_with_scaling=True, int8="has a kernel"),
+    "GlobalAveragePool": Operator(
+        replay="global_pool", keeps_channels=True, commutes_with_scaling=True, int8="has a kernel"
+    ),
+    "GlobalMaxPool": Operator(replay="global_pool", keeps_channels=True, commutes_with_scaling=True),
+    "Concat": Operator(replay="concat", commutes_with_scaling=True, int8="moves bytes"),
+    "Split": Operator(int8="moves bytes"),
+    "Slice": Operator(commutes_with_scaling=True, int8="moves bytes"),
+    "Flatten": Operator(replay="reshape"),
+    "Reshape": Operator(replay="reshape"),
+}
+_UNKNOWN = Operator()
+
+
+def operator_of(node: ir.Node | None) -> Operator:
+    return OPERATORS.get(node.op_type, _UNKNOWN) if node is not None and node.domain == "" else _UNKNOWN

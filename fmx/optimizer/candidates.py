@@ -1,0 +1,38 @@
+"""The values that a search passes along: drafts of a model, and candidates that could be written."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import onnx_ir as ir
+
+from fmx.runtime.model_file import ModelFile
+
+# How a candidate departs from the original: not at all, by rounding, or by weights that were fitted to pictures.
+Departure = Literal["none", "rounded", "fitted"]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    file: ModelFile
+    departure: Departure
+
+
+@dataclass(frozen=True)
+class Int8Settings:
+    method: str  # of choosing ranges
+    float_share: float = 0.0  # of the layers: the most sensitive ones
+    merge: bool = False  # Inception's branches
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """What the techniques so far have settled on. The graph is in float, gives logits, and is never changed."""
+
+    graph: ir.Model
+    candidate: Candidate  # this draft, built
+    steps: tuple[str, ...] = ()
+    int8: Int8Settings | None = None
+
+    def changed(self, graph: ir.Model, *steps: str) -> "Draft":
+        return replace(self, graph=graph, steps=(*self.steps, *steps))

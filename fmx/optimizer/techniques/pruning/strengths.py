@@ -1,0 +1,88 @@
+"""The pruning technique: homing in on the greatest speedup that the confirmation can be expected to pass."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from fmx.core.progress import log
+from fmx.graph.channels import map_channels
+from fmx.graph.layer_table import total_flops
+from fmx.graph.passes import fast_stem
+from fmx.graph.simplification import run_passes
+from fmx.optimizer.budget import images_to_confirm
+from fmx.optimizer.candidates import Candidate, Draft
+from fmx.optimizer.techniques.refitting import finished
+from fmx.optimizer.trials import CALIBRATION_SHARE, CHOICE_SHARE
+from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
+from fmx.profiler.layers import profile_layers
+from fmx.runtime.engines.devices import open_session
+
+# These were tuned on three Fashion-MNIST GoogLeNets.
+_FIRST_SPEEDUP, _LONGEST_STEP, _GREATEST_SPEEDUP = 2.3, 1.6, 10.0
+_AIMS = (1.15, 0.9, 0.6)  # shares of the budget: forecasts are noisy, so the confirmation gets a range to pick from
+_NEAR = 0.1  # of the budget
+_CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
+_CLOSE_SHARE = 0.8
+
+
+def prune(bench: Workbench, draft: Draft) -> Proposals:
+    if not bench.prune:
+        return draft
+    from fmx.optimizer.techniques.pruning.pruner import Pruner  # it loads PyTorch
+
+    model, trials = draft.graph.clone(), bench.trials
+    # The stem is thinned in the form in which it will run.
+    steps = [report.name for report in run_passes(model, (fast_stem.rewrite,) if draft.int8 else ()) if report.applied]
+    channels, needed = map_channels(model), images_to_confirm(bench.budget)
+    if not channels.prunable:
+        log.info("not pruning: no layer's channels can be removed safely")
+        return draft
+    if len(trials.splits.confirmation) < needed:
+        total = math.ceil(needed / (1 - CALIBRATION_SHARE - CHOICE_SHARE) / 100) * 100 + 100
+        log.warning(f"not pruning: confirming a loss under {bench.budget:g} points needs about {total} pictures")
+        return draft
+    margins = trials.scoring.margins(trials.logits(draft.candidate, "calibration"))
+    batches = list(bench.tensors(trials.splits.calibration.select(close_calls(margins, trials.splits.in_memory))))
+    pruner = Pruner(model, channels, batches, _layer_times(draft.candidate, batches[0][:1]), trials.threads)
+    greatest = min(_GREATEST_SPEEDUP, pruner.greatest_speedup)
+    charges: dict[float, float] = {}  # by speedup
+    for aim in (0.0, *_AIMS):
+        wanted = aim * bench.budget
+        speedup = min(speedup_for(wanted, charges), greatest)
+        is_tried = any(abs(math.log(speedup / tried)) < math.log(WORTHWHILE) for tried in charges)
+        has_fallback = aim < 1 and any(abs(each - wanted) < _NEAR * bench.budget for each in charges.values())
+        if speedup < WORTHWHILE or is_tried or has_fallback:
+            continue
+        graph = pruner.prune(speedup)
+        share = f"{total_flops(graph) / total_flops(draft.graph):.1%} of FLOPs"
+        pruned = finished(bench, draft.changed(graph, *steps, f"prune ({share} kept)"), share)
+        yield pruned.candidate
+        charges[speedup] = bench.forecast(pruned.candidate)
+    return draft
+
+
+def close_calls(margins: np.ndarray, count: int) -> np.ndarray:
+    """Pick mostly the pictures whose answer a small error would change. Random others keep the easy classes in view."""
+    rng = np.random.default_rng(0)
+    close, others = np.split(np.argsort(margins, kind="stable"), [int(_CLOSE_SHARE * count)])
+    return rng.permutation(np.concatenate([close, rng.choice(others, count - len(close), replace=False)]))
+
+
+def speedup_for(charge: float, charges: dict[float, float]) -> float:
+    """Interpolate between the tries so far. Past the fastest, go warily: the loss can rise all at once."""
+    if not charges:
+        return _FIRST_SPEEDUP
+    speedups = sorted(charges)
+    rising = np.log(np.maximum.accumulate([max(charges[each], 1e-6) for each in speedups]))
+    wanted = math.log(max(charge, 1e-6))
+    beyond = (wanted - np.clip(wanted, rising[0], rising[-1])) / _CHARGE_GROWTH
+    gain = math.exp(np.interp(wanted, rising, np.log(np.array(speedups) - 1)) + beyond)
+    return min(1 + gain, _LONGEST_STEP * speedups[-1])
+
+
+def _layer_times(candidate: Candidate, batch: np.ndarray) -> dict[str, float]:
+    milliseconds: dict[str, float] = defaultdict(float)
+    for cost in profile_layers(open_session(candidate.file, "cpu", threads=1), batch):
+        milliseconds[cost.name] += cost.ms
+    return dict(milliseconds)

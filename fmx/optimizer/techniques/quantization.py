@@ -1,0 +1,80 @@
+"""INT8 for the CPU: which range method, which layers stay in float, and whether to merge branches."""
+
+import math
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from fmx.graph.passes import fast_stem, pool_as_convolution
+from fmx.graph.simplification import MERGE_BRANCHES, run_passes
+from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
+from fmx.optimizer.techniques.precision.calibration import RANGE_METHODS, observe
+from fmx.optimizer.techniques.precision.equalization import equalized
+from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
+from fmx.optimizer.workbench import Proposals, Workbench
+
+_FLOAT_SHARES = (0.04, 0.12, 0.3)  # tuned on timm's ResNet-50 and Inception v3
+_EQUALIZING_BATCHES = 4
+_NEGLIGIBLE = 1 / 20  # of the budget
+
+
+class Quantizer:
+    """Calibrates a float graph once, to quantize it in several ways."""
+
+    def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False) -> None:
+        self._graph = balanced(bench, graph)
+        rewrites = (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite, pool_as_convolution.rewrite)
+        self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
+        self._activations = observe(self._graph, bench.range_batches, bench.trials.threads)
+
+    def quantized(self, settings: Int8Settings) -> tuple[ir.Model, list[str]]:
+        """Return the graph, and the steps for its card."""
+        ranked = by_sensitivity(self._graph, self._activations, settings.method)
+        in_float = ranked[: math.ceil(settings.float_share * len(ranked))]
+        step = f"int8 ({settings.method}{''.join(f', {layer} in float' for layer in in_float)})"
+        return quantize(self._graph, self._activations, settings.method, in_float), [*self._steps, step]
+
+
+def balanced(bench: Workbench, graph: ir.Model) -> ir.Model:
+    batches = bench.range_batches[:_EQUALIZING_BATCHES]
+    return equalized(graph, observe(graph, batches, bench.trials.threads, covariances=False))
+
+
+def int8(bench: Workbench, draft: Draft) -> Proposals:
+    quantizer, tried = Quantizer(bench, draft.graph), []
+    for method in RANGE_METHODS:
+        tried.append(_built(bench, draft, quantizer, Int8Settings(method)))
+        yield tried[-1].candidate
+        if bench.forecast(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget:
+            break
+    best = min(tried, key=lambda each: bench.trials.loss(each.candidate, "choice").logit_error)
+    if not bench.is_faster(best.candidate, draft.candidate):
+        return draft
+    assert best.int8 is not None
+    method, one_answer = best.int8.method, 100 / len(bench.trials.splits.confirmation)
+    for share in _FLOAT_SHARES:
+        # A near miss, or too few pictures to tell, is a reason to have a safer candidate ready.
+        if max(bench.forecast(best.candidate), one_answer) <= bench.budget / 2:
+            break
+        safer = _built(bench, draft, quantizer, Int8Settings(method, share))
+        yield safer.candidate
+        if bench.forecast(best.candidate) > bench.budget:
+            best = safer
+    return best if bench.forecast(best.candidate) <= bench.budget else draft
+
+
+def merged_branches(bench: Workbench, draft: Draft) -> Proposals:
+    if draft.int8 is None or draft.int8.float_share or not run_passes(draft.graph.clone(), MERGE_BRANCHES)[0].applied:
+        return draft
+    merged = _built(bench, draft, Quantizer(bench, draft.graph, merge=True), replace(draft.int8, merge=True))
+    yield merged.candidate
+    return merged if bench.is_faster(merged.candidate, draft.candidate) else draft
+
+
+def _built(bench: Workbench, draft: Draft, quantizer: Quantizer, settings: Int8Settings) -> Draft:
+    name = f"INT8, {settings.method}"
+    name += f", {settings.float_share:.0%} of layers in float" if settings.float_share else ""
+    name += ", merged branches" if settings.merge else ""
+    graph, steps = quantizer.quantized(settings)
+    candidate: Candidate = bench.candidate(name, graph, "int8", [*draft.steps, *steps], "rounded")
+    return replace(draft, candidate=candidate, int8=settings)

@@ -1,0 +1,20 @@
+"""Finishing a draft whose graph was cut down: quantize it as the draft says, and refit its classifier."""
+
+from dataclasses import replace
+
+from fmx.core.card import Precision
+from fmx.optimizer.candidates import Draft
+from fmx.optimizer.techniques.pruning.refit import with_refitted_classifier
+from fmx.optimizer.techniques.quantization import Quantizer
+from fmx.optimizer.workbench import Workbench
+
+
+def finished(bench: Workbench, draft: Draft, name: str) -> Draft:
+    trials, graph, steps = bench.trials, draft.graph, list[str]()
+    if draft.int8:
+        graph, steps = Quantizer(bench, graph, draft.int8.merge).quantized(draft.int8)
+    wanted = trials.logits(draft.candidate, "calibration")
+    graph = with_refitted_classifier(graph, bench.tensors(trials.splits.calibration), wanted, trials.threads)
+    precision: Precision = "int8" if draft.int8 else "fp32"
+    candidate = bench.candidate(f"{name}, {precision.upper()}", graph, precision, [*draft.steps, *steps], "fitted")
+    return replace(draft, candidate=candidate)

@@ -1,0 +1,60 @@
+"""What every technique is given: the request, the pictures, and the means to build and measure candidates."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+from msgspec.structs import replace
+
+from fmx.core.card import Card, Precision
+from fmx.data.datasets import Dataset
+from fmx.graph.packing import pack
+from fmx.optimizer.budget import forecast
+from fmx.optimizer.candidates import Candidate, Departure, Draft
+from fmx.optimizer.standard_form import with_activation
+from fmx.optimizer.trials import BATCH, Trials
+
+_RANGE_BATCHES = 16
+WORTHWHILE = 1.03  # a smaller gain in speed is within the noise of timing it
+
+
+@dataclass(frozen=True, eq=False)
+class Workbench:
+    card: Card  # of the standard form, with the target
+    trials: Trials
+    budget: float
+    precision: Precision | None = None
+    prune: bool = True
+
+    @cached_property
+    def range_batches(self) -> list[np.ndarray]:
+        return list(self.tensors(self.trials.splits.calibration.select(slice(_RANGE_BATCHES * BATCH))))
+
+    def tensors(self, pictures: Dataset) -> Iterator[np.ndarray]:
+        recipe = self.card.preprocessing
+        assert recipe is not None
+        return (batch.tensor(recipe) for batch in pictures.batches(BATCH))
+
+    def candidate(
+        self, name: str, graph: ir.Model, precision: Precision, steps: Sequence[str], departure: Departure
+    ) -> Candidate:
+        """Make a file of a finished graph that gives logits."""
+        steps = (*self.card.steps, *steps)
+        card = replace(self.card, precision=precision, approximate=departure == "fitted", steps=steps)
+        return Candidate(name, pack(with_activation(graph, card), card, self.trials.original.file.path), departure)
+
+    def forecast(self, candidate: Candidate) -> float:
+        """Predict what the confirmation will charge, from the choice pictures."""
+        loss = self.trials.loss(candidate, "choice")
+        return forecast(loss, candidate.departure == "fitted", len(self.trials.splits.confirmation))
+
+    def is_faster(self, candidate: Candidate, rival: Candidate) -> bool:
+        times = self.trials.milliseconds([candidate, rival], seconds=0.6)
+        return times[candidate] * WORTHWHILE < times[rival]
+
+
+# Yields the candidates that it makes, and returns the draft for the next technique to build on.
+Proposals = Generator[Candidate, None, Draft]
+Technique = Callable[[Workbench, Draft], Proposals]

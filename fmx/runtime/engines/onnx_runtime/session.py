@@ -1,0 +1,108 @@
+"""A model in an ONNX Runtime session."""
+
+import json
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from fmx.core.errors import FmxError, ModelError
+from fmx.core.machine import environment
+from fmx.runtime.engines.onnx_runtime.bound_buffers import BoundBuffers
+from fmx.runtime.engines.onnx_runtime.providers import PROVIDERS, open_native, ort_message
+from fmx.runtime.engines.onnx_runtime.wheels import check_single_wheel
+from fmx.runtime.engines.session import GPU_BATCHES, DeviceError, Kernel, Session, random_batch
+
+_TRACED_RUNS, _WARM_UP_RUNS = 20, 3
+_KERNEL_DECORATIONS = r"^fused |(_kernel_time|_nchwc|_nhwc|_quant|_bn|_mul|_token_\d+|/\w+Fusion/?)+$"
+
+
+class OnnxRuntimeSession(Session):
+    _buffers: BoundBuffers | None = None
+
+    def _open(self) -> ort.InferenceSession:
+        check_single_wheel()
+        ort.disable_telemetry_events()
+        self.provider = PROVIDERS[self.device]
+        if not self.is_gpu:
+            return open_native(self.model, self.device, self._options())
+        self.largest_batch = GPU_BATCHES[-1]
+        # TensorRT's provider has no option for TF32, but reads this while it builds its engine.
+        switches = {"NVIDIA_TF32_OVERRIDE": "0"} if self.exact and self.device == "tensorrt" else {}
+        with environment(switches):
+            return self._open_gpu(graphs=self.device == "cuda")
+
+    def _reopen_after_fork(self) -> ort.InferenceSession:
+        return super()._reopen_after_fork() if self.is_gpu else self._open()
+
+    def _run(self, batch: np.ndarray) -> np.ndarray:
+        try:
+            if self._buffers:
+                return self._buffers.run(batch)
+            return self._native.run([self.model.output.name], {self.model.input.name: batch})[0]
+        except Exception as error:  # ONNX Runtime's errors share no narrower base class
+            raise ModelError(self.model.path, f"failed on {self.device}: {ort_message(error)}") from error
+
+    def uploader(self, batch: np.ndarray) -> Callable[[], None] | None:
+        if self._buffers is None or len(batch) > (self.model.fixed_batch or GPU_BATCHES[-1]):
+            return None
+        return partial(self._buffers.upload, self._as_fed(batch))
+
+    def kernels(self, batch: np.ndarray) -> list[Kernel]:
+        runs = defaultdict(list)
+        for event in self._trace(self._as_fed(batch[: self.model.fixed_batch])):
+            if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
+                runs[event["name"]].append(event)
+        kernels = []
+        for name, events in runs.items():
+            details, steady = events[0]["args"], events[_WARM_UP_RUNS:] or events
+            provider = details["provider"]
+            kernel = Kernel(
+                name=re.sub(_KERNEL_DECORATIONS, "", name),
+                kind=details["op_name"],
+                ms=float(np.median([event["dur"] for event in steady])) / 1000,
+                is_float="float" in (details.get("output_type_shape") or [{}])[0],
+                elsewhere="" if provider == self.provider else provider.removesuffix("ExecutionProvider"),
+            )
+            kernels.append(kernel)
+        return kernels
+
+    def _trace(self, batch: np.ndarray) -> list[dict[str, Any]]:
+        with tempfile.TemporaryDirectory() as folder:
+            options = self._options()
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "trace")
+            traced = open_native(self.model, self.device, options, self.nhwc)
+            for _ in range(_TRACED_RUNS):
+                traced.run(None, {self.model.input.name: batch})
+            return json.loads(Path(traced.end_profiling()).read_bytes())
+
+    def _options(self) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # failures come back as exceptions
+        options.intra_op_num_threads = self.threads
+        folder = os.fsencode(self.model.path.parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        return options
+
+    def _open_gpu(self, graphs: bool) -> ort.InferenceSession:
+        model = self.model
+        can_bind = len(model.output.shape) > 1 and None not in model.output.shape[1:]
+        try:
+            self._native = open_native(model, self.device, self._options(), self.nhwc, self.exact, graphs and can_bind)
+            sizes = (model.fixed_batch,) if model.fixed_batch else GPU_BATCHES
+            self._buffers = BoundBuffers(self._native, model, sizes, "cuda") if can_bind else None
+            self.run(random_batch(model, 1))  # cuDNN loads only now
+        except FmxError as error:
+            if graphs:  # CUDA graphs are refused when any node stays on the CPU
+                return self._open_gpu(graphs=False)
+            if isinstance(error, DeviceError):
+                raise
+            raise DeviceError(self.device, ort_message(error.__cause__ or error), "see fmx doctor") from error
+        return self._native

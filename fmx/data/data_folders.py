@@ -24,6 +24,7 @@ SAMPLE_PICTURE = SAMPLE.with_suffix(".png")
 
 Parts = dict[Split | None, Callable[[], Dataset]]  # opened when asked for. None is a folder with no splits
 
+_NO_CLASS = ("images", "unknown", "unlabeled", "unlabelled")  # as the only folder
 _HELD_OUT: tuple[Split, ...] = ("test", "val")
 
 
@@ -119,7 +120,9 @@ def _table_parts(path: Path, multi_label: bool) -> Parts:
 
 
 def _whole_table(path: Path, multi_label: bool) -> Dataset:
-    return _from_table(read_label_table(path, multi_label), str(path), multi_label)
+    """A competition's test table describes its pictures, but has no labels."""
+    table = read_label_table(path, multi_label, needs_labels=split_of(path.stem) != "test")
+    return _from_table(table, str(path), multi_label)
 
 
 def _from_table(table: LabelTable, origin: str, multi_label: bool) -> Dataset:
@@ -163,6 +166,7 @@ def _from_folders(pictures: dict[str, Folders], origin: str) -> Dataset:
     while all(folders) and len({each[0] for each in folders}) == 1 and _is_wrapper(folders):
         folders = [each[1:] for each in folders]
     if not any(folders):
+        _mention_unread_tables(Path(origin))
         return _unlabelled(paths, origin)
     if not all(folders):
         raise FmxError(f"{paths[folders.index(())]} lies beside the class folders; move it into one, or away")
@@ -170,9 +174,15 @@ def _from_folders(pictures: dict[str, Folders], origin: str) -> Dataset:
     return _labelled(entries, sorted({each[0] for each in folders}), origin, multi_label=False)
 
 
+def _mention_unread_tables(folder: Path) -> None:
+    names = visible_names(folder) if folder.is_dir() else []
+    if tables := [name for name in names if Path(name).suffix.lower() in (".csv", ".tsv", ".txt", ".jsonl", ".xlsx")]:
+        log.warning(f"not reading {some(tables)} in {folder}; save a table of labels as labels.csv")
+
+
 def _is_wrapper(folders: list[Folders]) -> bool:
     """Say whether a lone folder only wraps the others, as one does that an archive unpacks into."""
-    return all(len(each) > 1 for each in folders) or folders[0][0].lower() == "images" or bool(split_of(folders[0][0]))
+    return all(len(each) > 1 for each in folders) or folders[0][0].lower() in _NO_CLASS or bool(split_of(folders[0][0]))
 
 
 def _unlabelled(paths: list[str], origin: str) -> Dataset:

@@ -42,6 +42,13 @@ class Dataset:
             self, rows=self.rows[positions], targets=None if self.targets is None else self.targets[positions]
         )
 
+    def joined(self, other: "Dataset") -> "Dataset":
+        """Add another view of the same pictures."""
+        targets = (
+            None if self.targets is None or other.targets is None else np.concatenate([self.targets, other.targets])
+        )
+        return replace(self, rows=np.concatenate([self.rows, other.rows]), targets=targets)
+
     def shuffled(self, seed: int = 0) -> "Dataset":
         return self.select(np.random.default_rng(seed).permutation(len(self)))
 
@@ -83,6 +90,13 @@ class Dataset:
         names = self._idx_names(card) if isinstance(self.pictures, IdxFile) else self.classes
         if card.task == "multi-label":
             return replace(self, targets=_as_tags(self.targets, tag_indices(names, card), card), classes=card.labels)
+        present, targets = np.unique(self.targets, return_inverse=True)  # a table may have a column that marks nothing
+        if (
+            not all(map(label_finder(card), names))
+            and not isinstance(self.pictures, IdxFile)
+            and len(present) < len(names)
+        ):
+            return replace(self, targets=targets, classes=tuple(names[n] for n in present)).matched_to(card, answers)
         readings = [list(range(len(names)))] if names == card.labels else class_readings(names, card)
         if len(readings) > 1 and answers:
             readings = self._borne_out(readings, answers)

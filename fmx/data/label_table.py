@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from fmx.core.errors import FmxError, some
@@ -33,7 +33,7 @@ class LabelTable(NamedTuple):
     is_labelled: bool
 
 
-def read_label_table(table: Path, multi_label: bool = False) -> LabelTable:
+def read_label_table(table: Path, multi_label: bool = False, needs_labels: bool = True) -> LabelTable:
     pictures, rows = _Pictures(table), read_table(table)
     file_column, first = _file_column(rows, pictures)
     headings, rows = _heading_and_body(rows, first, file_column)
@@ -47,6 +47,10 @@ def read_label_table(table: Path, multi_label: bool = False) -> LabelTable:
     label_columns, classes = _label_columns(
         table, rows, headings, [n for n in others if n != split_column], multi_label
     )
+    if len(label_columns) > 1 and not classes:
+        if needs_labels:
+            raise FmxError(f"cannot tell which column of {table} holds the labels; head it 'label'")
+        label_columns = []
 
     entries: dict[str, tuple[Row, Entry]] = {}
     for row, split in zip(rows, splits, strict=True):
@@ -78,6 +82,9 @@ class _Pictures:
         if os.path.isfile(path := os.path.normpath(os.path.join(self.table.parent, relative))):
             return [path]
         folder, name = os.path.split(relative)
+        if PureWindowsPath(cell).anchor:  # from another machine, so only its end can be compared
+            found = self._by_name.get(name, [])
+            return [path for path in found if Path(path).parent.name == Path(folder).name] or found
         return [path for path in self._by_name.get(name, ()) if not folder or Path(path).parent.match(folder)]
 
     def only(self, row: Row, cell: str, split: Split | None) -> str:
@@ -93,7 +100,10 @@ class _Pictures:
     def _by_name(self) -> dict[str, list[str]]:
         by_name = defaultdict(list)
         for path in map(os.path.normpath, find_images(self.table.parent)):
-            for name in {os.path.basename(path), Path(path).stem}:
+            stem = Path(path).stem
+            for name in {os.path.basename(path), stem, stem.lstrip("0") if stem.isdecimal() else stem} - {
+                ""
+            }:  # a spreadsheet drops zeros
                 by_name[name].append(path)
         return by_name
 
@@ -106,7 +116,8 @@ def _file_column(rows: list[Row], pictures: _Pictures) -> tuple[int, int]:
     found = {n: [pictures.find(row.cell(n)) if row.cell(n) else [] for row in surveyed] for n in named or columns}
     counts = {n: len({paths[0] for paths in each if paths}) for n, each in found.items()}
     if not any(counts.values()):
-        raise FmxError(f"{pictures.table} names no file that exists; each row needs a file name and a label")
+        example = f", as in {some(surveyed[-1].cells)}" if surveyed else ""
+        raise FmxError(f"{pictures.table} names no file that exists{example}; give paths from the table")
     is_counter = {n: [row.cell(n) for row in surveyed[:3]] == ["", "0", "1"] for n in counts}
     column = max(counts, key=lambda n: (not is_counter[n], counts[n]))
     return column, next(number for number, paths in enumerate(found[column]) if paths)
@@ -165,7 +176,7 @@ def _folders(path: str, table: Path) -> tuple[str, ...]:
 def _label_columns(
     table: Path, rows: list[Row], headings: list[str], columns: list[int], multi_label: bool
 ) -> tuple[list[int], tuple[str, ...]]:
-    """Return the column of labels; or a column for each class, and their names."""
+    """Return the columns that could hold the labels; or a column for each class, and their names."""
     names = {heading(headings[column]): column for column in range(len(headings))}
     if headed := [names[name] for name in _LABEL_HEADINGS if name in names]:
         for other in () if "label" in names else headed[1:]:
@@ -176,8 +187,6 @@ def _label_columns(
     marks = [n for n in columns if all(row.cell(n).lower() in _MARKS for row in rows[:_SURVEYED_ROWS] if row.cell(n))]
     if headings and len(marks) >= (1 if multi_label else 2):
         return marks, tuple(headings[column] for column in marks)
-    if len(columns) > 1:
-        raise FmxError(f"cannot tell which column of {table} holds the labels; head it 'label'")
     return columns, ()
 
 

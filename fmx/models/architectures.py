@@ -1,6 +1,7 @@
 """From `--arch` and a checkpoint to a PyTorch module, with all that is known about its labels and preprocessing."""
 
 import os
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,10 +18,11 @@ from fmx.core.progress import log
 from fmx.data.class_matching import are_garments
 from fmx.data.labels import ClassNames, Labels, read_labels
 from fmx.data.recipes import Recipe, as_flags, given_fields, revised
+from fmx.data.tables import read_text
 from fmx.models import builders, user_code
 from fmx.models.checkpoints import BUNDLED_CHECKPOINT, Checkpoint, read_checkpoint
 from fmx.models.hugging_face import from_hugging_face, is_timm_folder
-from fmx.models.saved_settings import saved_labels, saved_recipe, timm_name
+from fmx.models.saved_settings import saved_labels, saved_recipe, timm_name, torchvision_name
 from fmx.models.weights import weights_hash
 
 RECIPE_FLAGS = ("size", "resize", "crop", "filter", "mean", "std")
@@ -51,6 +53,7 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
     arch = spec.arch or _recorded_architecture(exported)
     if path is None and arch in (None, "googlenet"):
         path = BUNDLED_CHECKPOINT
+    path = path if arch and user_code.is_user_code(arch) else _whole_folder(path)
     is_folder = path is not None and os.path.isdir(path)
     definitions = user_code.definitions(arch) if arch and user_code.is_user_code(arch) else nullcontext()
     with definitions as names, torch.random.fork_rng(devices=[]):  # new layers draw random weights
@@ -63,7 +66,7 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
             built = _from_folder(Path(path), size)
             arch = type(built.module).__name__
         else:
-            arch = spec.arch or _recorded_architecture(recorded) or _saved_architecture(checkpoint)
+            arch = spec.arch or _recorded_architecture(recorded) or _saved_architecture(checkpoint, recorded)
             built = _build(arch, checkpoint, (recorded.source.options if recorded else {}) | spec.options, names, size)
     if unused := spec.options.keys() - built.options.keys():
         raise FmxError(f"{arch} has no setting {some(sorted(unused))}")
@@ -140,6 +143,23 @@ def _recorded_architecture(card: Card | None) -> str | None:
     return arch if arch in ("googlenet", "resnet") or (family in ("torchvision", "timm") and ":" not in name) else None
 
 
-def _saved_architecture(checkpoint: Checkpoint | None) -> str:
-    name = timm_name(checkpoint.settings) if checkpoint else None
-    return f"timm:{name}" if name and ":" not in name else builders.recognise(checkpoint)
+def _saved_architecture(checkpoint: Checkpoint | None, recorded: Card | None) -> str:
+    for library, saved_name in (("timm", timm_name), ("torchvision", torchvision_name)):
+        if checkpoint and (name := saved_name(checkpoint.settings)) and ":" not in name:
+            return f"{library}:{name}"
+    if checkpoint and not checkpoint.module and recorded and user_code.is_user_code(recorded.source.architecture):
+        raise FmxError(f"fmx runs no code that a file names; pass --arch {recorded.source.architecture} yourself")
+    return builders.recognise(checkpoint)
+
+
+def _whole_folder(path: StrPath | None) -> StrPath | None:
+    """The weights in a Hugging Face folder mean what the config beside them says."""
+    file = Path(path or "")
+    config = file.with_name("config.json") if file.name in ("model.safetensors", "pytorch_model.bin") else None
+    if config and config.is_file() and re.search('"(model_type|pretrained_cfg)"', read_text(config)):
+        return file.parent
+    if path and not file.exists() and re.fullmatch(r"[\w-]+/[\w.-]+", str(path)) and not file.parent.exists():
+        raise FmxError(
+            f"{path} does not exist; if it is on the Hugging Face hub, run hf download {path} --local-dir DIR"
+        )
+    return path

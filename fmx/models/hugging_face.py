@@ -24,7 +24,8 @@ def is_timm_folder(folder: Path) -> bool:
     if not (folder / "config.json").is_file():
         raise FmxError(f"{folder} has no config.json, so it is no Hugging Face model; name a checkpoint file")
     try:
-        return "pretrained_cfg" in json.loads(read_text(folder / "config.json"))
+        config = json.loads(read_text(folder / "config.json"))
+        return "pretrained_cfg" in config and config.get("model_type") != "timm_wrapper"
     except ValueError as error:
         raise FmxError(f"{folder / 'config.json'} is not valid JSON: {error}") from error
 
@@ -34,9 +35,9 @@ def from_hugging_face(folder: Path) -> Built:
 
     local: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
     try:
-        with silenced():
+        with silenced():  # PyTorch cannot export the fused attention of Swin or BEiT
             module, report = transformers.AutoModelForImageClassification.from_pretrained(
-                folder, output_loading_info=True, **local
+                folder, output_loading_info=True, attn_implementation="eager", **local
             )
             has_processor = any((folder / f"{name}_config.json").is_file() for name in ("preprocessor", "processor"))
             processor = transformers.AutoImageProcessor.from_pretrained(folder, **local) if has_processor else None

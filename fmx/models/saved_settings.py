@@ -13,7 +13,17 @@ from fmx.data.labels import ClassNames, names_in_json
 
 Settings = dict[str, Any]
 
-_HOLDERS = ("args", "hyper_parameters", "hparams", "config", "cfg", "meta", "dataset_meta", "metadata")
+_HOLDERS = (
+    "args",
+    "hyper_parameters",
+    "datamodule_hyper_parameters",
+    "hparams",
+    "config",
+    "cfg",
+    "meta",
+    "dataset_meta",
+    "metadata",
+)
 _LABEL_KEYS = (
     "class_to_idx", "idx_to_class", "id2label", "label2id", "classes", "class_names", "classnames", "label_names",
     "labels", "names", "categories",
@@ -63,6 +73,12 @@ def timm_name(settings: Settings) -> str | None:
     return (
         name if isinstance(name, str) and "arch" in settings and not {"gpu", "val_crop_size"} & set(settings) else None
     )
+
+
+def torchvision_name(settings: Settings) -> str | None:
+    """Return the network's name, if torchvision's reference script saved this."""
+    name = settings.get("model")
+    return name if isinstance(name, str) and "val_crop_size" in settings else None
 
 
 def _numbers(value: Any) -> tuple[float, ...]:

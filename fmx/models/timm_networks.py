@@ -18,8 +18,8 @@ from fmx.models.zoos import check_name, colour_fields, download_error, imagenet_
 
 Size = tuple[int, int]
 
-# The arguments of timm's script that change what a network computes, and the names that `create_model` has for them.
-_SAVED_ARGUMENTS = {"gp": "global_pool", "bn_eps": "bn_eps"}
+# Saved arguments that change what a network computes, and the names that `create_model` has for them.
+_SAVED_ARGUMENTS = {"gp": "global_pool", "global_pool": "global_pool", "bn_eps": "bn_eps"}
 
 
 def from_timm(name: str, checkpoint: Checkpoint | None, size: Size | None) -> Built:
@@ -36,10 +36,11 @@ def from_timm(name: str, checkpoint: Checkpoint | None, size: Size | None) -> Bu
         "filter": config["interpolation"],
         **colour_fields(input_channels(module.state_dict()) or 3, config["mean"], config["std"]),
     }
-    fixed = {"size": trained_size or recipe["size"]} if config.get("fixed_input_size") else {}
-    if fixed and size and size != fixed["size"]:
+    built_for = (trained_size or recipe["size"]) if config.get("fixed_input_size") else None
+    fixed = {"size": built_for} if built_for and "pos_embed" in module.state_dict() else {}
+    if built_for and size and size != built_for:
         if not hasattr(module, "set_input_size"):
-            raise FmxError(f"{name} takes only the size that it was trained at, {fixed['size']}; drop --size")
+            raise FmxError(f"{name} takes only the size that it was trained at, {built_for}; drop --size")
         module.set_input_size(img_size=size)
     if checkpoint is None:
         return Built(module, known=recipe, names=_names(module))
@@ -64,12 +65,11 @@ def _untrained(name: str, arguments: dict[str, Any]) -> Any:
 
 def _fitted(name: str, checkpoint: Checkpoint, size: Size | None) -> tuple[Any, Size | None]:
     """Return the loaded network and, if its weights are for one size alone, that size."""
-    saved, arguments = checkpoint.settings, {}
+    saved = checkpoint.settings
     if (saved_name := timm_name(saved)) and saved_name.partition(".")[0] == name:
         name = saved_name  # its tag says whose preprocessing training began from
-    if "gp" in saved or saved_name:
-        arguments = {ours: saved[theirs] for theirs, ours in _SAVED_ARGUMENTS.items() if theirs in saved}
-        arguments |= saved.get("model_kwargs") or {}
+    arguments = {ours: saved[theirs] for theirs, ours in _SAVED_ARGUMENTS.items() if saved.get(theirs)}
+    arguments |= saved.get("model_kwargs") or {}
     module = _untrained(name, arguments)
     config, weights = module.pretrained_cfg, network_weights(checkpoint.weights, module.state_dict())
     stem, head = (each if isinstance(each, str) else each[0] for each in (config["first_conv"], config["classifier"]))
@@ -77,10 +77,12 @@ def _fitted(name: str, checkpoint: Checkpoint, size: Size | None) -> tuple[Any, 
         arguments["in_chans"] = weights[f"{stem}.weight"].shape[1]
     if f"{head}.weight" in weights:
         arguments["num_classes"] = len(weights[f"{head}.weight"])
+    if "fc_norm.weight" in weights and "fc_norm.weight" not in module.state_dict():
+        arguments.setdefault("global_pool", "avg")  # a transformer has this layer when it pools its tokens
     trained_size = _trained_size(module, weights, size) if config.get("fixed_input_size") else None
     module = _untrained(name, arguments | ({"img_size": trained_size} if trained_size else {}))
     fit_head(module, head, weights)
-    load_strictly(module, weights)
+    load_strictly(module, weights, "check --arch and --size" if config.get("fixed_input_size") else "check --arch")
     return module, trained_size
 
 

@@ -23,6 +23,15 @@ _CLASS_ARGUMENTS = ("num_classes", "n_classes", "classes", "num_labels")
 _CHANNEL_ARGUMENTS = ("in_channels", "in_chans", "num_channels")
 
 
+class _Configuration(dict[str, Any]):
+    """Lightning saves a dict, whether the constructor read its settings by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
 def is_user_code(arch: str) -> bool:
     return ":" in arch and not arch.startswith(("torchvision:", "timm:"))
 
@@ -74,10 +83,14 @@ def _argument_guesses(factory: Callable[..., object], checkpoint: Checkpoint) ->
     safetensors sorts its keys, so the last layer need not be the head.
     """
     parameters, weights = inspect.signature(factory).parameters, checkpoint.weights
-    saved = {name: [value] for name, value in checkpoint.settings.get("hyper_parameters", {}).items()}
+    saved = checkpoint.settings.get("hyper_parameters", {})
+    if (whole := checkpoint.settings.get("hparams_name", "")) in parameters and whole != "kwargs":
+        return [{whole: _Configuration(saved)}]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    saved = {name: value for name, value in saved.items() if takes_any or name in parameters}
     widths = [len(weight) for rank in (4, 2) for weight in layer_weights(weights, rank)]
     classes = list(dict.fromkeys([*widths[-1:], *sorted(widths)]))[:6]
     channels = list(dict.fromkeys([input_channels(weights) or 1, 1, 3]))
-    choices = dict.fromkeys(_CLASS_ARGUMENTS, classes) | dict.fromkeys(_CHANNEL_ARGUMENTS, channels) | saved
-    choices = {name: values for name, values in choices.items() if name in parameters and values}
-    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    choices = dict.fromkeys(_CLASS_ARGUMENTS, classes) | dict.fromkeys(_CHANNEL_ARGUMENTS, channels)
+    choices = {name: values for name, values in choices.items() if name in parameters.keys() - saved and values}
+    return [saved | dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]

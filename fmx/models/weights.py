@@ -17,6 +17,7 @@ _TRAINING_ONLY = re.compile(
     r"(?i)criterion|loss|metric|accuracy|precision|recall|auroc|confusion|n_averaged|"
     r"(?<![a-z])(acc|auc|f1|ce|bce|aux\d?|auxlogits|class_weights?|pos_weight|initted|step)(?![a-z])"
 )
+_FEW_CHANGES = 8  # keys
 _AVERAGED = re.compile(r"(?i)(?<![a-z])(ema|swa|averaged?)(?![a-z])")
 
 
@@ -77,7 +78,7 @@ def _chosen_copy(prefixes: list[str]) -> str:
     return (averaged or prefixes)[0]
 
 
-def load_strictly(module: nn.Module, weights: Weights) -> None:
+def load_strictly(module: nn.Module, weights: Weights, cure: str = "check --arch") -> None:
     expected = module.state_dict()
     # Inference reads neither a loss's buffers nor the counters that old checkpoints lack.
     optional = [key for key in expected if key.endswith("num_batches_tracked") or _is_loss_buffer(module, key)]
@@ -93,8 +94,8 @@ def load_strictly(module: nn.Module, weights: Weights) -> None:
     }
     if any(problems.values()):
         details = "; ".join(f"{kind}: {some(keys, 3)}" for kind, keys in problems.items() if keys)
-        is_wrapped = problems["unexpected keys"] and len(problems["missing keys"]) <= 2
-        cure = "if your own class adds layers to it, pass --arch FILE.py:CLASS" if is_wrapped else "check --arch"
+        if sum(map(len, problems.values())) <= _FEW_CHANGES:
+            cure += ", or pass --arch FILE.py:CLASS if you changed or added layers"
         raise FmxError(f"the checkpoint does not fit {type(module).__name__} ({details}); {cure}")
     module.load_state_dict(found)
 

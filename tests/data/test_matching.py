@@ -99,6 +99,8 @@ FLAT = "1.png 2.png 3.png"
         ("training_set/a/1.png training_set/b/2.png test_set/a/3.png", {}),
         ("seg_train/seg_train/a/1.png seg_train/seg_train/b/2.png seg_test/seg_test/a/3.png seg_pred/x/4.png", {}),
         ("archive/Train/a/1.png archive/Train/b/2.png archive/eval/a/3.png", {}),
+        ("train/a/1.png train/b/2.png valid/a/3.png test/unknown/4.png", {}),
+        ("001.png 002.png 003.png", {"labels.csv": "id,label,set\n1,a,train\nC:\\x\\002.png,b,train\n3,a,val"}),
         ("a/train/1.png b/train/2.png a/test/3.png", {}),
         (FLAT, {"labels.csv": "id,label,Usage\n1,a,Training\n2,b,Training\n3,a,PublicTest"}),
         (FLAT, {"labels.csv": ",name,label,is_valid\n0,1.png,a,False\n1,2.png,b,False\n2,3.png,a,True"}),
@@ -121,6 +123,13 @@ def test_splits_are_recognised_wherever_they_are_named(files, tables):
     for name, text in tables.items():
         Path("data", name).write_text(text)
     assert (contents("train"), contents("test")) == ([("1", "a"), ("2", "b")], [("3", "a")])
+
+
+def test_a_column_that_marks_nothing_and_a_test_table_with_no_labels(colours):
+    swatch("red", "data/1.png"), swatch("blue", "data/2.png")
+    Path("data/train.csv").write_text("file,Unlabeled,red\n1.png,0,1")
+    Path("data/test.csv").write_text("file,width,height\n2.png,12,12")
+    assert fmx.evaluate("data", colours).top1 == 1
 
 
 def test_a_class_may_be_called_train():

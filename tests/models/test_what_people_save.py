@@ -1,6 +1,7 @@
 """Checkpoints as timm, torchvision, Lightning and Hugging Face write them."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,3 +156,33 @@ def test_a_hugging_face_folder_agrees_with_its_pipeline(cli, processor):
     expected = {each["label"]: each["score"] for each in transformers.pipeline("image-classification", "folder")(photo)}
     actual = {each.label: each.confidence for each in fmx.Classifier("m.onnx").predict(photo)[0].top}
     assert actual == pytest.approx(expected, abs=1e-3)
+
+
+def test_lightnings_hyperparameters_and_its_data_modules():
+    network, saved = resnet(global_pool="max"), {"image_size": 64, "class_names": list(COLOURS)}
+    content = {"state_dict": under("net.", network), "hyper_parameters": {"global_pool": "max"}}
+    module, card, *_ = loaded(content | {"datamodule_hyper_parameters": saved})
+    assert torch.equal(module(X), network(X)) and (card.labels, card.preprocessing.size) == (COLOURS, (64, 64))
+
+
+@pytest.mark.parametrize(
+    ("name", "signature", "width"), [("kwargs", "**all", "all['width']"), ("cfg", "cfg", "cfg.width")]
+)
+def test_a_constructor_gets_its_hyperparameters_as_lightning_gives_them(name, signature, width):
+    Path("lit.py").write_text(f"from torch import nn\ndef net({signature}): return nn.Conv2d(3, {width}, 1)")
+    content = {"state_dict": nn.Conv2d(3, 7, 1).state_dict(), "hyper_parameters": {"width": 7}, "hparams_name": name}
+    assert loaded(content, "lit.py:net", preprocessing=UNIT).module.out_channels == 7
+
+
+def test_only_position_embeddings_state_a_size():
+    network = timm.create_model("test_vit", global_pool="avg", num_classes=3).eval()
+    assert "size" not in loaded(network.state_dict(), "timm:test_vit").assumed
+    name = "swin_tiny_patch4_window7_224"
+    assert "size" in loaded(timm.create_model(name, num_classes=3).state_dict(), f"timm:{name}").assumed
+
+
+def test_a_swin_folder_also_when_its_weights_file_is_named():
+    config = transformers.SwinConfig(image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4, num_labels=3)
+    transformers.SwinForImageClassification(config).save_pretrained("folder")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("folder")
+    assert fmx.export_checkpoint("folder/model.safetensors", "m.onnx").card.preprocessing.size == (32, 32)

@@ -34,7 +34,7 @@ gpu-check:
 	.venv-gpu/bin/python -m benchmarks gpu $(ARGS)
 
 EXTRAS.export := export,cpu
-EXTRAS.dev := export,cpu,serve,ray,heic,hf,dev
+EXTRAS.dev := export,cpu,serve,ray,heic,hf,openvino,dev
 EXTRAS.bench := export,cpu,serve,bench
 
 $(VENV)/.export $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml

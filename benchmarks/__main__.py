@@ -9,6 +9,7 @@ from fmx.core.files import write_atomically
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SUITES = (
+    "flowers",
     "export",
     "googlenet",
     "bundled",
@@ -21,7 +22,7 @@ SUITES = (
     "soak",
     "gpu",
 )
-NEEDS = {"googlenet": "checkpoint", "zoo": "photos", "requests": "photos"}
+NEEDS = {"flowers": "flowers", "googlenet": "checkpoint", "zoo": "photos", "requests": "photos"}
 
 
 @click.command()
@@ -31,6 +32,8 @@ NEEDS = {"googlenet": "checkpoint", "zoo": "photos", "requests": "photos"}
 )
 @click.option("--checkpoint", type=Path, help="A GoogLeNet checkpoint.  [default: the bundled one]")
 @click.option("--photos", type=Path, help="Labelled ImageNet photos, for the zoo.")
+@click.option("--flowers", type=Path, help="Photos in train, val and test folders.")
+@click.option("--fine-tuned", type=Path, help="Checkpoints for those, each named TIMM_NAME.safetensors.")
 @click.option("--work", type=Path, default="artifacts/benchmarks", show_default=True, help="Models here are reused.")
 def main(suites, **settings):
     """Run SUITES (by default all that need no GPU) on a quiet machine."""

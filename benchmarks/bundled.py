@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 from benchmarks import subjects
-from benchmarks.engines import OnnxRuntime
+from benchmarks.engines import Fmx
 from benchmarks.googlenet import against_openvino
 from fmx.runtime.model_file import EDGE_MODEL
 
 
 def run(settings):
     model = subjects.googlenet(SimpleNamespace(work=settings.work, checkpoint=None))
-    return against_openvino(model, settings, {"The edge model": OnnxRuntime(EDGE_MODEL)})
+    return against_openvino(model, settings, {"The edge model": Fmx(EDGE_MODEL)})

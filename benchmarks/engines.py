@@ -15,52 +15,59 @@ from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.timing import take_turns
 
 CALIBRATION_IMAGES = 300  # NNCF's default
+TIMED_IMAGES = 192
 
 
-class OnnxRuntime:
-    def __init__(self, path):
-        self.path, self.file = path, ModelFile.read(path)
+class Fmx:
+    def __init__(self, path, device="cpu"):
+        self.path, self.file, self._device = path, ModelFile.read(path), device
 
-    def ways(self, batch):
+    def ways(self, shape):
         """All cores on the whole batch, or each core on its own share."""
-        session = open_session(self.file, "cpu")
-        ways = [partial(session.run, batch)]
-        if len(batch) > 1:
-            pool = SessionPool(session, Plan(1, 1, usable_cpus()))
-            shares = np.array_split(batch, usable_cpus())
-            ways += [lambda parts=parts: list(pool.map(pool.run, parts)) for parts in (shares, batch[:, None])]
-        return ways
+        session = open_session(self.file, self._device)
+        if shape[0] == 1:
+            return [session.run]
+        pool = SessionPool(session, Plan(1, 1, usable_cpus()))
+
+        def in_parts(count, batch):
+            list(pool.map(pool.run, np.array_split(batch, count)))
+
+        return [session.run, partial(in_parts, usable_cpus()), partial(in_parts, shape[0])]
 
     def runner(self):
-        return open_session(self.file, "cpu").run
+        return open_session(self.file, self._device).run
 
 
 class OpenVino:
-    """NNCF's default post-training quantization, compiled for each fixed shape."""
+    """Compiled for each fixed shape. With `calibration`, after NNCF's default post-training quantization."""
 
-    def __init__(self, model, calibration):
+    def __init__(self, model, calibration=None):
         import openvino
 
-        self.path, self._core = model.with_suffix(".openvino.bin"), openvino.Core()
+        self.path, self._core = model.with_suffix(".openvino.bin" if calibration else ".float.bin"), openvino.Core()
         if not self.path.exists():
             import nncf
 
-            source = self._core.read_model(for_peers(model))
-            openvino.save_model(nncf.quantize(source, nncf.Dataset(calibration)), self.path.with_suffix(".xml"), False)
+            network = self._core.read_model(for_peers(model))
+            if calibration:
+                has_attention = any(layer.op == "Softmax" for layer in ModelFile.read(model).layers)
+                kind = nncf.ModelType.TRANSFORMER if has_attention else None
+                network = nncf.quantize(network, nncf.Dataset(calibration), model_type=kind)
+            openvino.save_model(network, self.path.with_suffix(".xml"), False)
 
     def _compile(self, shape, hint):
         model = self._core.read_model(self.path.with_suffix(".xml"))
         model.reshape(list(shape))
         return self._core.compile_model(model, "CPU", {"PERFORMANCE_HINT": hint})
 
-    def ways(self, batch):
+    def ways(self, shape):
         import openvino
 
-        ways = [partial(self._compile(batch.shape, "LATENCY").create_infer_request().infer, batch, share_inputs=True)]
-        if len(batch) > 1:
-            queue = openvino.AsyncInferQueue(self._compile(batch[:1].shape, "THROUGHPUT"))
+        ways = [partial(self._compile(shape, "LATENCY").create_infer_request().infer, share_inputs=True)]
+        if shape[0] > 1:
+            queue = openvino.AsyncInferQueue(self._compile((1, *shape[1:]), "THROUGHPUT"))
 
-            def streams():
+            def streams(batch):
                 for picture in batch[:, None]:
                     queue.start_async(picture, share_inputs=True)
                 queue.wait_all()
@@ -69,9 +76,8 @@ class OpenVino:
         return ways
 
     def runner(self):
-        compiled = self._compile(
-            [-1, *self._core.read_model(self.path.with_suffix(".xml")).input().partial_shape[1:]], "LATENCY"
-        )
+        shape = self._core.read_model(self.path.with_suffix(".xml")).input().partial_shape[1:]
+        compiled = self._compile([-1, *shape], "LATENCY")
         return lambda batch: compiled(batch)[0]
 
 
@@ -83,15 +89,25 @@ def calibration_pictures(data, model):
     ]
 
 
-def best_milliseconds(engines, shapes, size, seconds):
-    rng = np.random.default_rng(0)
+def mean_milliseconds(engines, pictures, size):
+    """Return the time for one picture. Each engine gets its own real `pictures`, and its best way to run a batch."""
+
+    def through(way, tensor):
+        for start in range(0, len(tensor), size):
+            way(tensor[start : start + size])
+
     ways = {
-        (name, number): way
+        (name, number): partial(through, way, pictures[name])
         for name, engine in engines.items()
-        for number, way in enumerate(engine.ways(rng.random((size, *shapes[name]), np.float32)))
+        for number, way in enumerate(engine.ways((size, *pictures[name].shape[1:])))
     }
-    timings = take_turns(ways, seconds)
-    return {name: min(timing.p50_ms for key, timing in timings.items() if key[0] == name) for name in engines}
+    timings = take_turns(ways, 1.4 if size == 1 else 0.6)
+    best = {name: min(each.p50_ms for key, each in timings.items() if key[0] == name) for name in engines}
+    return {name: ms / len(pictures[name]) for name, ms in best.items()}
+
+
+def timed_pictures(data, recipe):
+    return open_dataset(data, "test").shuffled().select(slice(TIMED_IMAGES)).tensor(recipe)
 
 
 def answers(engine, pictures, recipe, work):

@@ -10,7 +10,7 @@ from torchvision import datasets, transforms
 
 import fmx
 from benchmarks import subjects
-from benchmarks.engines import OnnxRuntime, best_milliseconds
+from benchmarks.engines import Fmx, mean_milliseconds, timed_pictures
 from fmx.core.machine import usable_cpus
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import EDGE_MODEL
@@ -81,12 +81,13 @@ def run(settings):
     )
     rows = []
     for title, folder, count, name, model in cases:
-        engine = OnnxRuntime(model)
+        engine = Fmx(model)
         shape = engine.file.input_shape
         peer = partial(data_loader, folder, model, shape[1:], usable_cpus(), usable_cpus())
         timings = take_turns({"fmx": partial(with_fmx, folder, model), "peer": peer}, 0.01)
         rates = {key: 1000 * count / timing.p50_ms for key, timing in timings.items()}
-        bare = 64_000 / best_milliseconds({"bare": engine}, {"bare": shape}, 64, 0.6)["bare"]
+        pictures = timed_pictures(settings.data, engine.file.card.preprocessing)
+        bare = 1000 / mean_milliseconds({"bare": engine}, {"bare": pictures}, 64)["bare"]
         rows.append(
             {
                 "Folder": title,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from onnxruntime.quantization import quantize_static
 
 from benchmarks import subjects
-from benchmarks.engines import OnnxRuntime, OpenVino, answers, best_milliseconds, calibration_pictures
+from benchmarks.engines import Fmx, OpenVino, answers, calibration_pictures, mean_milliseconds, timed_pictures
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
 
@@ -22,15 +22,15 @@ def default_quantization(model, calibration):
 def run(settings):
     model = subjects.googlenet(settings)
     defaults = default_quantization(model, calibration_pictures(settings.data, model))
-    return against_openvino(model, settings, {DEFAULTS: OnnxRuntime(defaults)})
+    return against_openvino(model, settings, {DEFAULTS: Fmx(defaults)})
 
 
 def against_openvino(model, settings, others):
     engines = {
-        "`fmx export`, FP32": OnnxRuntime(model),
+        "`fmx export`, FP32": Fmx(model),
         PEER: OpenVino(model, calibration_pictures(settings.data, model)),
-        "`fmx optimize --no-prune`": OnnxRuntime(subjects.quantized(model, settings.data)),
-        "`fmx optimize`": OnnxRuntime(subjects.optimized(model, settings.data)),
+        "`fmx optimize --no-prune`": Fmx(subjects.quantized(model, settings.data)),
+        "`fmx optimize`": Fmx(subjects.optimized(model, settings.data)),
         **others,
     }
     original = ModelFile.read(model)
@@ -38,8 +38,8 @@ def against_openvino(model, settings, others):
         name: (original if name in (PEER, DEFAULTS) else engine.file).card.preprocessing
         for name, engine in engines.items()
     }
-    shapes = {name: recipe.shape for name, recipe in recipes.items()}
-    single, batched = (best_milliseconds(engines, shapes, size, seconds) for size, seconds in ((1, 3), (16, 1)))
+    pictures = {name: timed_pictures(settings.data, recipe) for name, recipe in recipes.items()}
+    single, batched = (mean_milliseconds(engines, pictures, size) for size in (1, 16))
     test = open_dataset(settings.data, "test")
     return [
         {

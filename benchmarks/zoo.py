@@ -3,11 +3,12 @@
 from benchmarks import subjects
 from benchmarks.engines import (
     CALIBRATION_IMAGES,
-    OnnxRuntime,
+    Fmx,
     OpenVino,
     answers,
-    best_milliseconds,
     calibration_pictures,
+    mean_milliseconds,
+    timed_pictures,
 )
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
@@ -21,17 +22,17 @@ def run(settings):
 
 def compare(name, settings):
     model = subjects.pretrained(settings, name)
-    card, fast = ModelFile.read(model).card, OnnxRuntime(subjects.optimized(model, settings.photos))
+    card, fast = ModelFile.read(model).card, Fmx(subjects.optimized(model, settings.photos))
     engines = {"fmx": fast, "OpenVINO": OpenVino(model, calibration_pictures(settings.photos, model))}
-    shapes = dict.fromkeys(engines, card.preprocessing.shape)
+    pictures = dict.fromkeys(engines, timed_pictures(settings.photos, card.preprocessing))
     row = {"Model": model.stem, "fmx chose": fast.file.card.precision.upper()}
     for size in (1, 16):
-        milliseconds = best_milliseconds(engines, shapes, size, 1.5 if size == 1 else 0.6)
+        milliseconds = mean_milliseconds(engines, pictures, size)
         row[f"Speed, batch {size}"] = f"{milliseconds['OpenVINO'] / milliseconds['fmx']:.2f}x"
     unseen = open_dataset(settings.photos, "train").matched_to(card).shuffled().select(slice(CALIBRATION_IMAGES, None))
     given = {
         key: answers(each, unseen, card.preprocessing, settings.work)
-        for key, each in {"FP32": OnnxRuntime(model), **engines}.items()
+        for key, each in {"FP32": Fmx(model), **engines}.items()
     }
     row |= {f"Top-1, {key}": f"{(each == unseen.targets).mean():.1%}" for key, each in given.items()}
     return row | {f"Changed, {key}": f"{(given[key] != given['FP32']).mean():.1%}" for key in engines}

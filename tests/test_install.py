@@ -50,7 +50,7 @@ def test_the_real_gpu_wheel_never_falls_back_unasked(wheel, tmp_path):
     works = {each["device"]: each["works"] for each in map(json.loads, fmx("doctor", "--json").out.splitlines())}
     if works["cuda"]:
         pytest.skip("CUDA loads on this machine")
-    assert works == {"cpu": True, "cuda": False, "tensorrt": False}
+    assert works == {"cpu": True, "openvino": False, "cuda": False, "tensorrt": False}
     for device in ("cuda", "tensorrt"):
         result = fmx("infer", PICTURE, "--device", device)
         result.assert_fails(f"cannot use {device}")

@@ -44,6 +44,9 @@ def inspect(model: Path | None, as_json: bool) -> None:
     if (card := result.card) is None:
         say("It has no fmx card.")
         return
+    if stage := card.second_stage:
+        first, second = (result.flops - result.second_stage_flops) / 1e9, result.second_stage_flops / 1e9
+        say(f"Two stages: {first:.3g} GFLOP each, and {second:.3g} more for the {stage.share:.0%} that go on")
     say(f"Labels: {some(card.labels, 10)}")
     say(f"Preprocessing: {card.preprocessing}")
     say(f"Scores: {card.task}, {'logits' if card.activation in (None, 'none') else f'after {card.activation}'}")

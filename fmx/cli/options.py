@@ -13,7 +13,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path, readable=False)
 POSITIVE = click.IntRange(min=1)
-DEVICES = click.Choice(["auto", "cpu", "cuda", "tensorrt"])
+DEVICES = click.Choice(["auto", "cpu", "openvino", "cuda", "tensorrt"])
 MAX_THREADS = 1024
 
 
@@ -91,7 +91,7 @@ task = click.option(
 )
 target = click.option(
     "--target",
-    type=click.Choice(["cpu", "cuda", "tensorrt"]),
+    type=click.Choice(["cpu", "openvino", "cuda", "tensorrt"]),
     default="cpu",
     show_default=True,
     help="Where the file will run.",

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     type=options.Several(options.DEVICES, "DEVICE"),
     default="auto",
     show_default=True,
-    help="auto, cpu, cuda or tensorrt.",
+    help="auto, cpu, openvino, cuda or tensorrt.",
 )
 @click.option(
     "--threads",
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 )
 @click.option("--seconds", type=options.ABOVE_ZERO, default=1.5, show_default=True, help="Time for each combination.")
 @click.option("--image", type=options.PATH, help="Picture for the end-to-end times.  [default: a 28x28 PNG]")
+@options.data("to time a file of two stages on.")
 @click.option("--layers", is_flag=True, help="Add the time of each layer and block.")
 @click.option(
     "--tune", is_flag=True, help="Find and save the batch size, threads and sessions with the best throughput."
@@ -59,6 +60,7 @@ def profile(
     threads: tuple[int, ...] | None,
     seconds: float,
     image: Path | None,
+    data: Path | None,
     layers: bool,
     tune: bool,
     max_latency: float | None,
@@ -84,6 +86,7 @@ def profile(
         seconds=seconds,
         layers=layers or bool(html),
         picture=image or measurement.SAMPLE_PICTURE,
+        data=data,
     )
     if as_json:
         for each in measurements:
@@ -102,12 +105,12 @@ def _print_measurements(measurements: Sequence["Measurement"]) -> None:
     for each in measurements:
         case = (each.model, each.provider.removesuffix("ExecutionProvider"), each.threads, each.batch)
         rate = f"{each.images_per_second:,.0f} +/- {each.images_per_second_spread:.0f}"
-        latencies = (f"{ms:.2f}" for ms in (each.p50_ms, each.p90_ms, each.p99_ms))
+        latencies = (f"{ms:.2f}" for ms in (each.mean_ms, each.p50_ms, each.p90_ms, each.p99_ms))
         speeds.append((*case, *latencies, rate, f"{each.cold_start_ms:.0f}", optional(each.peak_memory_mb, ".0f")))
         steps = (each.decode_ms, each.preprocess_ms, each.copy_ms, each.inference_ms, each.end_to_end_ms)
         stages.append((*case, *(optional(ms, ".2f") for ms in steps)))
     case_headings = ("Model", "On", "Threads", "Batch")
-    table((*case_headings, "p50 ms", "p90", "p99", "Images/s", "Cold ms", "Peak MB"), speeds, 2)
+    table((*case_headings, "Mean ms", "p50", "p90", "p99", "Images/s", "Cold ms", "Peak MB"), speeds, 2)
     table((*case_headings, "Decode ms", "Preprocess", "Copy", "Inference", "End to end"), stages, 2)
     say(measurements[0].machine)
 

@@ -19,7 +19,7 @@ Layout = Literal["nchw", "nhwc"]
 Task = Literal["single-label", "multi-label"]
 Activation = Literal["none", "softmax", "log-softmax", "sigmoid"]
 Precision = Literal["fp32", "fp16", "int8"]
-Target = Literal["cpu", "cuda", "tensorrt"]
+Target = Literal["cpu", "openvino", "cuda", "tensorrt"]
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:
@@ -86,6 +86,13 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str = ""
 
 
+class SecondStage(msgspec.Struct, frozen=True, kw_only=True):
+    """A second network in the file, for the close calls of the first."""
+
+    margin: float  # the lead, in logits, under which a picture goes on
+    share: float  # of the pictures that did, when it was confirmed
+
+
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     version: int = CARD_VERSION
     labels: tuple[str, ...] = ()
@@ -97,6 +104,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     target: Target = "cpu"
     approximate: bool = False  # whether it only imitates its source, by more than rounding
+    second_stage: SecondStage | None = None
     steps: tuple[str, ...] = ()
     measured: dict[str, Any] = {}
 

@@ -30,7 +30,8 @@ class _Recorder(fx.Interpreter):
 
 def first_divergence(module: nn.Module, model: ModelFile, batch: np.ndarray, precision: str) -> str | None:
     """Compare each value that the file and the traced module share by name, and blame the first that differs."""
-    program = trace(module, batch.shape[1:])[1]
+    # A network that was cut down shares no layer with PyTorch's.
+    program = trace(module, batch.shape[1:])[1] if precision in _THRESHOLDS else None
     if program is None:
         return None
     recorder = _Recorder(program.module())

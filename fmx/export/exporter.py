@@ -108,6 +108,8 @@ def verify(
         log.info(f"{file.path} was exported from another file than {checkpoint or 'the default weights'}")
     card = file.card or loaded.card
     file = file.with_card(card)
+    if card.approximate and data is None and not (card.preprocessing and card.preprocessing.garment):
+        raise FmxError(f"{file.path} was cut down to imitate PyTorch on pictures like its own; pass some with --data")
     session = open_session(file, device, threads, exact=card.precision == "fp32")
     log.info(f"model {file.path} on {session.provider}")
     module, _ = exportable(loaded.module, file.input_shape, len(card.labels))

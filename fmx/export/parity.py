@@ -23,8 +23,8 @@ _SAMPLE_IMAGES = 21
 _DATA_IMAGES = 210
 _MAX_ROUNDING_FACTOR = 5
 # Lower precisions are not expected to match on noise, and must keep most answers on real pictures.
-_RELATIVE_TOLERANCE = {"fp16": 0.02, "int8": 0.5}
-_MIN_AGREEMENT = {"fp32": 1.0, "fp16": 1.0, "int8": 0.8}
+_RELATIVE_TOLERANCE = {"fp16": 0.02, "int8": 0.5, "approximate": 2.0}
+_MIN_AGREEMENT = {"fp32": 1.0, "fp16": 1.0, "int8": 0.8, "approximate": 0.8}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def tolerance_for(expected: np.ndarray, precision: str) -> float:
 def compare(module: nn.Module, session: Session, data: Dataset | None = None) -> Parity:
     """Run both on real and random inputs. Without `data`, the real ones are the bundled sample."""
     card = session.model.card or Card()
-    precision = "int8" if card.approximate else card.precision
+    precision = "approximate" if card.approximate else card.precision
     real = _real_pictures(card, data)
     batches = (
         [batch.tensor(card.preprocessing) for batch in real.batches(_REAL_BATCH)] if real and card.preprocessing else []
@@ -80,7 +80,7 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
         error = float(np.maximum(error, difference))
         if expected.ndim == 2:
             agreements += _agreements(
-                expected, actual, Scoring.of(session.model), 0 if precision == "int8" else allowed
+                expected, actual, Scoring.of(session.model), allowed if _MIN_AGREEMENT[precision] == 1 else 0
             )
 
     agreement = float(np.mean(agreements)) if agreements else 1.0

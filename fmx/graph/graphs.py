@@ -128,7 +128,7 @@ def set_weights(node: ir.Node, weight: np.ndarray, bias: np.ndarray) -> None:
 
 def new_constant(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
     name = next(candidate for n in count() if (candidate := f"{name}.{n}" if n else name) not in graph.initializers)
-    tensor = ir.tensor(np.ascontiguousarray(array), name=name)
+    tensor = ir.tensor(np.asarray(array, order="C"), name=name)
     value = ir.Value(
         name=name, const_value=tensor, shape=ir.Shape(tensor.shape.numpy()), type=ir.TensorType(tensor.dtype)
     )

@@ -8,6 +8,7 @@ from fmx.core.extras import install_line
 from fmx.core.files import StrPath
 from fmx.core.progress import log
 from fmx.runtime.model_file import BLOCKS_KEY, Block, Layer, ModelFile
+from fmx.runtime.stages import SECOND_STAGE
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ class Inspection:
 
     @property
     def flops(self) -> int:
+        """Of the slowest picture, if there are two stages."""
         return sum(layer.flops for layer in self.layers)
+
+    @property
+    def second_stage_flops(self) -> int:
+        return sum(layer.flops for layer in self.layers if layer.name.startswith(SECOND_STAGE))
 
 
 def inspect(model: StrPath | None = None) -> Inspection:

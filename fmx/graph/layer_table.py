@@ -14,7 +14,7 @@ _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 def describe(model: ir.Model) -> tuple[list[Layer], list[Block]]:
     flowing = _flowing_values(model.graph)
-    nodes = [node for node in model.graph if node.outputs[0] in flowing]
+    nodes = [node for node in model.graph.all_nodes() if node.outputs[0] in flowing]
     blocks, membership = _find_blocks(model.graph, nodes, flowing)
     counted: set[ir.Value] = set()
     layers = []
@@ -37,13 +37,23 @@ def total_flops(model: ir.Model) -> int:
 
 
 def flops(node: ir.Node) -> int:
-    if not graphs.is_op(node, *_WEIGHTED):
+    if not graphs.is_op(node, *_WEIGHTED) or graphs.name_of(node).startswith("gate/"):
         return 0
     source, weight, output = graphs.operand(node), graphs.operand(node, 1), node.outputs[0]
     if graphs.is_op(node, "Conv", "ConvTranspose"):
         values = graphs.sizes(output if node.op_type == "Conv" else source)
         return 2 * math.prod(values) * math.prod(graphs.sizes(weight))
-    return 2 * math.prod(graphs.sizes(output)) * math.prod(graphs.sizes(source)[-1:])
+    return 2 * _rows_per_picture(source) * math.prod(graphs.sizes(output)) * math.prod(graphs.sizes(source)[-1:])
+
+
+def _rows_per_picture(value: ir.Value) -> int:
+    """A transformer folds its tokens into the batch before each linear layer."""
+    node = value.producer()
+    if node and graphs.is_op(node, *_PLUMBING):
+        return _rows_per_picture(graphs.operand(node))
+    if node is None or not graphs.is_op(node, "Reshape") or not all(graphs.sizes(value)):
+        return 1
+    return max(1, math.prod(graphs.sizes(graphs.operand(node))) // math.prod(graphs.sizes(value)))
 
 
 def _is_float(value: ir.Value) -> bool:
@@ -53,7 +63,7 @@ def _is_float(value: ir.Value) -> bool:
 def _flowing_values(graph: ir.Graph) -> set[ir.Value]:
     """Return the values that depend on the picture, as opposed to weights and shapes."""
     flowing = {value for value in graph.inputs if not value.is_initializer()}
-    for node in graph:
+    for node in graph.all_nodes():
         if not graphs.is_op(node, "Shape") and flowing.intersection(node.inputs):
             flowing.update(node.outputs)
     return flowing

@@ -24,6 +24,10 @@ OPERATORS = {
     "Sub": Operator(replay="torch.sub"),
     "Mul": Operator(replay="torch.mul"),
     "Div": Operator(replay="torch.div"),
+    "Pow": Operator(replay="torch.pow"),
+    "Sqrt": Operator(replay="torch.sqrt"),
+    "Exp": Operator(replay="torch.exp"),
+    "Neg": Operator(replay="torch.neg"),
     "Identity": Operator(replay="torch.clone", keeps_channels=True),
     "Relu": Operator(
         replay="torch.relu", keeps_channels=True, commutes_with_scaling=True, is_monotonic=True, int8="has a kernel"
@@ -45,8 +49,19 @@ OPERATORS = {
     "GlobalMaxPool": Operator(replay="global_pool", keeps_channels=True, commutes_with_scaling=True),
     "Concat": Operator(replay="concat", commutes_with_scaling=True, int8="moves bytes"),
     "Split": Operator(int8="moves bytes"),
-    "Slice": Operator(commutes_with_scaling=True, int8="moves bytes"),
-    "Flatten": Operator(replay="reshape"),
+    "Slice": Operator(replay="slice", commutes_with_scaling=True, int8="moves bytes"),
+    "LayerNormalization": Operator(replay="layer_norm"),
+    "Resize": Operator(replay="resize"),
+    "SpaceToDepth": Operator(replay="space_to_depth"),
+    "Transpose": Operator(replay="transpose"),
+    "Gather": Operator(replay="gather"),
+    "Shape": Operator(replay="shape"),
+    "Range": Operator(replay="range"),
+    "Expand": Operator(replay="expand"),
+    "Squeeze": Operator(replay="squeeze"),
+    "Unsqueeze": Operator(replay="unsqueeze"),
+    "ReduceMean": Operator(replay="mean"),
+    "Flatten": Operator(replay="flatten"),
     "Reshape": Operator(replay="reshape"),
 }
 _UNKNOWN = Operator()

@@ -25,13 +25,70 @@ def step_for(node: ir.Node) -> Step | None:
         return None
     if name in _BUILDERS:
         return _BUILDERS[name](node)
-    return pkgutil.resolve_name(name) if node.outputs[0].dtype == ir.DataType.FLOAT else None
+    is_exact = node.outputs[0].dtype == ir.DataType.FLOAT or node.op_type != "Div"  # ONNX's truncates integers
+    return pkgutil.resolve_name(name) if is_exact else None
 
 
-def _reshape(node: ir.Node) -> Step | None:
-    sizes = graphs.sizes(node.outputs[0])
-    keeps_batch = math.prod(sizes) == math.prod(graphs.sizes(graphs.operand(node))) > 1
-    return (lambda x, *_: x.reshape(-1, *sizes)) if keeps_batch else None
+def _reshape(node: ir.Node) -> Step:
+    return lambda x, shape: x.reshape([size or x.shape[axis] for axis, size in enumerate(shape.tolist())])
+
+
+def _slice(node: ir.Node) -> Step | None:
+    bounds = [graphs.constant(node, index) for index in range(1, 5)]
+    starts, ends, axes, steps = (None if each is None else each.tolist() for each in bounds)
+    if starts is None or ends is None or axes is None or min(steps or [1]) < 1:
+        return None
+
+    def sliced(x: Tensor, *_: Tensor) -> Tensor:
+        window = [slice(None)] * x.ndim
+        for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes), strict=True):
+            window[axis] = slice(start, end, step)
+        return x[tuple(window)]
+
+    return sliced
+
+
+def _gather(node: ir.Node) -> Step:
+    def gathered(x: Tensor, indices: Tensor) -> Tensor:
+        before = (slice(None),) * (graphs.attribute(node, "axis", 0) % x.ndim)
+        return x[(*before, indices)]
+
+    return gathered
+
+
+def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
+    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes.tolist()):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _shape(node: ir.Node) -> Step:
+    start, end = graphs.attribute(node, "start", 0), graphs.attribute(node, "end")
+    return lambda x: torch.tensor(x.shape[start:end], device=x.device)
+
+
+def _resize(node: ir.Node) -> Step | None:
+    size = graphs.sizes(node.outputs[0])[1:]
+    is_usual = graphs.attribute(node, "coordinate_transformation_mode", "half_pixel") == "half_pixel"
+    if graphs.attribute(node, "mode") != "linear" or not is_usual or graphs.attribute(node, "antialias"):
+        return None
+    return (lambda x, *_: functional.interpolate(x, size, mode="bilinear")) if len(size) == 2 and all(size) else None
+
+
+def _space_to_depth(node: ir.Node) -> Step:
+    """PyTorch puts each channel's block together, where ONNX puts each place in the block together."""
+    block = graphs.attribute(node, "blocksize")
+    return lambda x: functional.pixel_unshuffle(x, block).unflatten(1, (-1, block**2)).transpose(1, 2).flatten(1, 2)
+
+
+def _layer_norm(node: ir.Node) -> Step:
+    normalise = partial(functional.layer_norm, eps=graphs.attribute(node, "epsilon", 1e-5))
+    return lambda x, scale, shift=None: normalise(x, scale.shape, scale, shift)
+
+
+def _mean(node: ir.Node) -> Step | None:
+    axes, keeps = graphs.constant(node, 1), bool(graphs.attribute(node, "keepdims", 1))
+    return None if axes is None else lambda x, _: x.mean(axes.tolist(), keeps)
 
 
 def _batch_norm(node: ir.Node) -> Step:
@@ -70,6 +127,10 @@ def _windowed(node: ir.Node) -> Step | None:
 
     if node.op_type == "Conv":
         groups = graphs.attribute(node, "group", 1)
+        if (pads[:2] == pads[2:]).all():  # the usual case, which needs no copy
+            return lambda x, weight, bias=None: functional.conv2d(
+                x, weight, bias, stride, pads[:2].tolist(), gap, groups
+            )
         return lambda x, weight, bias=None: functional.conv2d(padded(x), weight, bias, stride, 0, gap, groups)
     if node.op_type == "MaxPool":
         return lambda x: functional.max_pool2d(padded(x, -math.inf), size, stride, 0, gap)
@@ -89,4 +150,17 @@ _BUILDERS: dict[str, Callable[[ir.Node], Step | None]] = {
     "global_pool": _global_pool,
     "concat": lambda node: lambda *parts: torch.cat(parts, graphs.attribute(node, "axis")),
     "reshape": _reshape,
+    "flatten": lambda node: (lambda x: x.flatten(1)) if graphs.attribute(node, "axis", 1) == 1 else None,
+    "slice": _slice,
+    "gather": _gather,
+    "shape": _shape,
+    "range": lambda _: lambda start, end, step: torch.arange(start, end, step, device=start.device),
+    "expand": lambda _: lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
+    "squeeze": lambda _: lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "unsqueeze": lambda _: _unsqueeze,
+    "transpose": lambda node: (lambda x: x.permute(order)) if (order := graphs.attribute(node, "perm")) else None,
+    "resize": _resize,
+    "space_to_depth": _space_to_depth,
+    "layer_norm": _layer_norm,
+    "mean": _mean,
 }

@@ -11,7 +11,9 @@ from fmx.graph.passes import (
     activation_before_split,
     activation_to_branches,
     flatten_concats,
+    fusable_gelu,
     global_pooling,
+    linear_weights,
     merge_siblings,
     separate_siblings,
 )
@@ -22,9 +24,16 @@ _FEWER_ACTIVATIONS = (activation_after_concat.rewrite, activation_after_pool.rew
 
 MERGE_BRANCHES = (merge_siblings.rewrite, activation_before_split.rewrite)
 # Each convolution stands alone with its activation: the form that pruning and quantization start from.
-PLAIN_BRANCHES = (*_EVERYWHERE, separate_siblings.rewrite, activation_to_branches.rewrite)
+PLAIN_BRANCHES = (
+    *_EVERYWHERE,
+    separate_siblings.rewrite,
+    activation_to_branches.rewrite,
+    linear_weights.rewrite,
+    fusable_gelu.rewrite,
+)
 PASSES: dict[Target, tuple[Rewrite, ...]] = {
     "cpu": (*_EVERYWHERE, *_FEWER_ACTIVATIONS),
+    "openvino": _EVERYWHERE,  # it fuses an activation only next to its convolution
     "cuda": (*_EVERYWHERE, *MERGE_BRANCHES, *_FEWER_ACTIVATIONS),
     "tensorrt": _EVERYWHERE,  # TensorRT merges siblings itself, and fuses an activation only next to its convolution
 }

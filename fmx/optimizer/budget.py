@@ -1,140 +1,151 @@
 """Judging from a sample whether a candidate keeps top-1 within the budget. Everything is in points."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from fmx.core.statistics import wilson_interval
 from fmx.runtime.scoring import Scoring, agree
 
-_Z = 1.645  # one-sided 95%
-_MEMORISED = 0.98
-_UNSEEN_CHANGE = 30.0  # a sample with no losses is charged as if it had just missed one this costly
 _TEST_SET = 10_000  # the pictures on which a user might check the budget
-# Near a decision boundary, margins are spread evenly. Noise of variance v then costs v/8 of top-1 per unit of their
-# density, and v/6 of Brier score.
-_POINTS_PER_BRIER = 100 * 6 / 8
+# Close calls are rarer among the pictures that a model was trained on, and the more so, the fewer it gets wrong.
+# docs/benchmarks.md has the measurements that these were tuned on.
+_UNMEMORISED_ERROR, _LEAST_DOUBT, _MOST_DOUBT = 0.16, 1.25, 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """A candidate against the original, on the same pictures. Spreads are deviations for one picture.
-
-    Few answers change, so counting them is noisy. Brier scores estimate the same drop from every picture.
-    """
+    """A candidate against the original, on the same pictures. Errors are standard errors."""
 
     images: int
     changed: float  # answers that differ
-    expected: float  # from the Brier score, if the original's confidences were the truth
-    expected_spread: float
-    logit_error: float  # root mean square, in the gaps between the original's five likeliest classes
+    expected: float  # each changed answer costs what the original preferred its own by; with no labels, all of it
+    expected_error: float
     original_top1: float | None = None
     drop: float | None = None  # counted with the labels
-    drop_spread: float = 0.0
-    smoothed: float = 0.0  # from the Brier score against the labels
-    smoothed_spread: float = 0.0
-
-    @property
-    def estimate(self) -> float:
-        """Confidences alone miss what an undertrained model knows but undervalues, so the labels can raise this."""
-        return max(self.expected, self.smoothed)
+    drop_error: float = 0.0
+    doubt: float = 1.0  # how many times more unseen pictures are taken to lose
 
     @property
     def top1(self) -> float | None:
         return None if self.original_top1 is None or self.drop is None else self.original_top1 - self.drop
 
+    @property
+    def estimate(self) -> float:
+        """Few answers change, so the count is noisy. It raises the expected loss as far as it can be trusted."""
+        if self.drop is None or self.drop <= self.expected:
+            return self.doubt * self.expected
+        # The confidences are taken to be wrong by about their own size, and by a fifth of the changes at least.
+        variance = max(self.expected, self.changed / 5) ** 2
+        trust = variance / (variance + self.drop_error**2)
+        return self.doubt * (self.expected + trust * (self.drop - self.expected))
 
-def measure_loss(
-    original: np.ndarray, candidate: np.ndarray, targets: np.ndarray | None, scoring: Scoring = Scoring()
-) -> Loss:
-    """Compare two models' logits."""
-    shifts = np.take_along_axis(candidate - original, np.argsort(-original, axis=1)[:, :5], axis=1)
-    error = float(np.sqrt((np.square(shifts) if scoring.is_multi_label else shifts.var(axis=1)).mean()))
-    candidate = np.where(np.isfinite(candidate).all(1, keepdims=True), candidate, -original)  # NaN is a wrong answer
-    before, after = scoring.answers(original), scoring.answers(candidate)
-    truth = targets if targets is None or targets.ndim == 2 else targets[:, None] == np.arange(original.shape[1])
-    sure_before, sure_after = _calibrated(original, truth, scoring), _calibrated(candidate, truth, scoring)
-    # A tag has one confidence, where a pair of classes has two that move alike.
-    points = _POINTS_PER_BRIER * (2 if scoring.is_multi_label else 1)
-    expected = points * np.square(sure_after - sure_before).sum(axis=1)
-    loss = Loss(
-        images=len(after),
-        changed=100 * float(np.mean(~agree(before, after))),
-        expected=float(expected.mean()),
-        expected_spread=float(expected.std()),
-        logit_error=error,
-    )
-    if targets is None or truth is None:
-        return loss
-    lost = 100.0 * agree(before, targets) - 100.0 * agree(after, targets)
-    smoothed = points * (np.square(sure_after - truth) - np.square(sure_before - truth)).sum(axis=1)
-    return replace(
-        loss,
-        original_top1=100 * float(agree(before, targets).mean()),
-        drop=float(lost.mean()),
-        drop_spread=float(lost.std()),
-        smoothed=float(smoothed.mean()),
-        smoothed_spread=float(smoothed.std()),
-    )
+    @property
+    def charge(self) -> float:
+        """What the budget is charged: the estimate, one more lost picture, and this sample's and a test's noise."""
+        test_noise = 100 * math.sqrt(self.changed / 100 / _TEST_SET)
+        return self.estimate + math.hypot(one_picture(self.images), self.doubt * self.expected_error, test_noise)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of the counted drop or, with no labels, of the changed answers."""
+        centre, error = (self.changed, self.expected_error) if self.drop is None else (self.drop, self.drop_error)
+        margin = 1.96 * math.hypot(error, one_picture(self.images))
+        return max(centre - margin, 0.0) if self.drop is None else centre - margin, centre + margin
 
 
-def _calibrated(logits: np.ndarray, truth: np.ndarray | None, scoring: Scoring) -> np.ndarray:
-    """Return probabilities at the temperature that fits the labels: label smoothing alone skews them severalfold."""
-    if truth is None:
-        return scoring.probabilities(logits)
-
-    def surprise(sharpness: float) -> float:
-        sure = scoring.probabilities(sharpness * logits)
-        given_to_truth = np.where(truth, sure, 1 - sure) if scoring.is_multi_label else sure[truth]
-        return float(-np.log(given_to_truth.clip(1e-30)).mean())
-
-    return scoring.probabilities(minimize_scalar(surprise, bounds=(0.5, 4), options={"xatol": 0.002}).x * logits)
-
-
-def charge(loss: Loss, pruned: bool) -> float:
-    """Return what the budget is charged: the loss, plus an allowance for sampling error.
-
-    Rounding adds noise that no picture was fitted to, so it is allowed one standard error. Pruning is fitted, and
-    is pushed to the edge of the budget, so it is charged its 95% upper bound, widened by a test set's own noise.
-    """
-    if loss.drop is None:
-        return 100 * wilson_interval(loss.changed / 100, loss.images, _Z if pruned else 1.0)[1]
-    if not pruned:
-        error = math.hypot(loss.expected_spread / math.sqrt(loss.images), _UNSEEN_CHANGE / loss.images)
-        return max(loss.drop, loss.expected + error)
-    allowance = math.hypot(
-        _Z * loss.smoothed_spread / math.sqrt(loss.images),
-        _Z * 100 * _Z / loss.images,  # keeps a sample with no losses from proving that there are none
-        loss.drop_spread / math.sqrt(_TEST_SET),
-    )
-    # A model is unduly sure of pictures that it has memorised, so fewer of its answers change there.
-    doubt = 2 if (loss.original_top1 or 0) >= 100 * _MEMORISED else 1
-    return doubt * max(loss.drop, loss.estimate + allowance)
-
-
-def forecast(loss: Loss, pruned: bool, images: int) -> float:
-    """Predict `charge` on that many other pictures, leaving out the noisy count of labels."""
-    if loss.drop is None:
-        return charge(replace(loss, images=images), pruned)
-    return charge(replace(loss, images=images, drop=0), pruned) if pruned else loss.expected
+def one_picture(images: int) -> float:
+    return 100 / (images + 1)
 
 
 def images_to_confirm(budget: float) -> int:
-    """Return how many pictures it takes to confirm a pruned model that spends a third of the budget."""
-    share = max(budget, 1e-3) / 100
-    return math.ceil(_Z**2 * share / (2 * share / 3) ** 2 / 100) * 100 + 100
+    """Return how many pictures leave a third of the budget to spend, once one of them is charged as lost."""
+    return math.ceil(150 / max(budget, 1e-3))
 
 
-def hardest_hit_class(
-    original: np.ndarray, candidate: np.ndarray, targets: np.ndarray | None
-) -> tuple[int, float] | None:
-    """Return the class that bears most of the loss, and its own drop, if it does so beyond chance."""
-    truth = original.argmax(1) if targets is None else targets
-    lost = (original.argmax(1) == truth).astype(int) - (candidate.argmax(1) == truth)
-    net = np.bincount(truth, lost)
-    worst = int(net.argmax())
-    if net[worst] <= net.clip(0).sum() / 2 or net[worst] <= 2 * math.sqrt(np.abs(lost[truth == worst]).sum()):
-        return None
-    return worst, 100 * float(lost[truth == worst].mean())
+class Reference:
+    """The original's logits on some pictures, with their labels if there are any."""
+
+    def __init__(self, logits: np.ndarray, targets: np.ndarray | None, scoring: Scoring, trained_on: bool) -> None:
+        self._logits, self._targets, self._scoring = logits, targets, scoring
+        self._answers = scoring.answers(logits)
+        self._sharpness = 1.0 if targets is None else self._fitted_sharpness(targets)
+        self._sure = scoring.probabilities(self._sharpness * logits)
+        right = self._chance_of(self._answers) if targets is None else agree(self._answers, targets)
+        error = (np.sum(1.0 - right) + 0.5) / len(logits)
+        doubt = float(np.clip(math.sqrt(_UNMEMORISED_ERROR / error), _LEAST_DOUBT, _MOST_DOUBT))
+        self.doubt = doubt if trained_on else 1.0
+
+    def loss(self, logits: np.ndarray) -> Loss:
+        answers = self._scoring.answers(self._finite(logits))
+        changed, root = ~agree(self._answers, answers), math.sqrt(len(logits))
+        if self._targets is None:
+            costs, counted = 100.0 * changed, {}
+        else:
+            costs = 100 * (self._chance_of(self._answers) - self._chance_of(answers))
+            was_right = agree(self._answers, self._targets)
+            lost = 100.0 * was_right - 100.0 * agree(answers, self._targets)
+            counted = {"original_top1": 100 * was_right.mean(), "drop": lost.mean(), "drop_error": lost.std() / root}
+        return Loss(
+            images=len(logits),
+            changed=100 * float(changed.mean()),
+            expected=float(costs.mean()),
+            expected_error=float(costs.std()) / root,
+            doubt=self.doubt,
+            **{name: float(value) for name, value in counted.items()},
+        )
+
+    def risk(self, logits: np.ndarray, margin: float = 0.0) -> float:
+        """Forecast the loss from answers that lead by more than `margin`, smoothly enough to rank candidates by.
+
+        Each picture's lead is tried against the errors of all the closest third, not only against its own.
+        """
+        leads = self._scoring.margins(self._logits)
+        closer = np.argsort(leads)[: max(1, len(leads) // 3)]
+        errors = np.sort(np.abs(self._lead_errors(self._finite(logits))[closer]))
+        overturned = (1 - np.searchsorted(errors, leads + margin, side="right") / len(errors)) / 2
+        costs = 1.0 if self._targets is None else np.tanh(self._sharpness * leads / 2)
+        return 100 * float(np.mean(costs * overturned))
+
+    def logit_error(self, logits: np.ndarray) -> float:
+        return float(np.sqrt(np.mean(np.square(self._lead_errors(self._finite(logits))))))
+
+    def hardest_hit_class(self, logits: np.ndarray) -> tuple[int, float] | None:
+        """Return the class that bears most of the loss, and its own drop, if it does so beyond chance."""
+        if self._scoring.is_multi_label:
+            return None
+        truth = self._answers if self._targets is None else self._targets
+        lost = (self._answers == truth).astype(int) - (logits.argmax(1) == truth)
+        net = np.bincount(truth, lost)
+        worst = int(net.argmax())
+        if net[worst] <= net.clip(0).sum() / 2 or net[worst] <= 2 * math.sqrt(np.abs(lost[truth == worst]).sum()):
+            return None
+        return worst, 100 * float(lost[truth == worst].mean())
+
+    def _finite(self, logits: np.ndarray) -> np.ndarray:
+        """NaN is a wrong answer."""
+        return np.where(np.isfinite(logits).all(1, keepdims=True), logits, -self._logits)
+
+    def _lead_errors(self, logits: np.ndarray) -> np.ndarray:
+        """Return the change in the lead of the original's answer over its runner-up, or in its closest tag."""
+        shifts, rows = logits - self._logits, np.arange(len(logits))
+        if self._scoring.is_multi_label:
+            return shifts[rows, np.abs(self._logits).argmin(axis=1)]
+        second, first = np.argpartition(self._logits, -2, axis=1)[:, -2:].T
+        return shifts[rows, first] - shifts[rows, second]
+
+    def _chance_of(self, answers: np.ndarray, sure: np.ndarray | None = None) -> np.ndarray:
+        sure = self._sure if sure is None else sure
+        if self._scoring.is_multi_label:
+            return np.where(answers, sure, 1 - sure).prod(axis=1)
+        return sure[np.arange(len(answers)), answers]
+
+    def _fitted_sharpness(self, targets: np.ndarray) -> float:
+        """Fit the temperature to the labels: label smoothing alone skews confidences severalfold."""
+
+        def surprise(sharpness: float) -> float:
+            chances = self._chance_of(targets, self._scoring.probabilities(sharpness * self._logits))
+            return float(-np.log(chances.clip(1e-30)).mean())
+
+        return float(minimize_scalar(surprise, bounds=(0.25, 4), options={"xatol": 0.002}).x)

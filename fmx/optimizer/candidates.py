@@ -16,6 +16,15 @@ class Candidate:
     name: str
     file: ModelFile
     departure: Departure
+    graph: ir.Model | None = None  # the file's, ending at the logits
+    stages: "Stages | None" = None  # makes this a plan, whose `file` is only that of its first stage
+
+
+@dataclass(frozen=True)
+class Stages:
+    first: Candidate
+    second: Candidate
+    margin: float
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,9 @@ class Draft:
     candidate: Candidate  # this draft, built
     steps: tuple[str, ...] = ()
     int8: Int8Settings | None = None
+    names: tuple[str, ...] = ()  # of what was cut down
+    earlier: tuple[Candidate, ...] = ()  # every candidate so far
 
-    def changed(self, graph: ir.Model, *steps: str) -> "Draft":
-        return replace(self, graph=graph, steps=(*self.steps, *steps))
+    def changed(self, graph: ir.Model, *steps: str, name: str | None = None) -> "Draft":
+        names = (*self.names, name) if name else self.names
+        return replace(self, graph=graph, steps=(*self.steps, *steps), names=names)

@@ -1,71 +1,68 @@
-"""Choosing among the candidates: the fastest that pictures which it has not met confirm."""
+"""Choosing among the candidates, on pictures that none of them has met.
 
-from dataclasses import dataclass, replace
+Trying candidates until one passes would pile up lucky passes. So their order is fixed beforehand, from the safest to
+the fastest, and the first that fails ends the climb.
+"""
 
-from fmx.core.progress import log
-from fmx.optimizer.budget import Loss, charge, hardest_hit_class
+from dataclasses import dataclass
+from itertools import takewhile
+
+from fmx.optimizer.budget import Loss, one_picture
 from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.workbench import Workbench
-from fmx.runtime.model_file import ModelFile
 
 _EQUALLY_FAST = 1.02
-# Few choice pictures must not rule out a model that the confirmation could pass.
-_SLACK = {"none": float("inf"), "rounded": 2.0, "fitted": 1.3}
+MORE_PICTURES = 4  # times as many, in the advice
 
 
 @dataclass(frozen=True)
-class Judged:
-    """A candidate, with all that was measured about it."""
-
-    name: str
-    file: ModelFile
-    choice: Loss
-    expected_drop: float
-    ms: float | None  # for one picture; None where the target device is absent
-    verdict: str = ""
-    confirmation: Loss | None = None
-    charged: float | None = None
+class Climb:
+    chosen: Candidate
+    stopped_at: Candidate  # the first that failed, or else the chosen one
+    losses: dict[Candidate, Loss]  # of those that were tried
+    verdicts: dict[Candidate, str]
+    with_twice_the_budget: Candidate
+    with_more_pictures: Candidate
 
 
-def judge(candidates: list[Candidate], bench: Workbench) -> tuple[list[Judged], Judged]:
-    """Return the original and every candidate, and the chosen one. The first candidate is the original, rewritten."""
+def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
+    """The first candidate is the original, rewritten, which is the choice if no other passes."""
     trials, plain = bench.trials, candidates[0]
-    everyone = [trials.original, *candidates]
-    times = trials.milliseconds(everyone, seconds=0.8) if trials.is_target else {}
-    rows = {}
-    for each in everyone:
-        loss, verdict = trials.loss(each, "choice"), ""
-        if times and each is not trials.original and times[each] * _EQUALLY_FAST > times[trials.original]:
-            verdict = "no faster"
-        elif each.departure != "none" and bench.forecast(each) > _SLACK[each.departure] * bench.budget:
-            verdict = "loses too much"
-        expected = loss.estimate if each.departure == "fitted" else loss.expected
-        rows[each] = Judged(each.name, each.file, loss, expected, times.get(each), verdict)
+    ladder, verdicts = _ladder(candidates, bench) if trials.is_target else (candidates[1:], {})
+    losses = {plain: trials.loss(plain, "confirmation")}
 
-    hopeful = [each for each in candidates[1:] if not rows[each].verdict]
-    errors = {each: rows[each].choice.logit_error for each in hopeful}
-    # Without the target device, the least precise comes first.
-    for each in [*(fastest_first(errors, times) if times else hopeful[::-1]), plain]:
-        loss = trials.loss(each, "confirmation")
-        charged = 0.0 if each is plain else charge(loss, each.departure == "fitted")
-        verdict = "chosen" if charged <= bench.budget else "not confirmed"
-        rows[each] = replace(rows[each], verdict=verdict, confirmation=loss, charged=charged)
-        if verdict == "chosen":
-            break
-    if each is plain:
-        log.warning(
-            f"nothing faster is confirmed within {bench.budget:g} points on {loss.images} pictures; keeping FP32"
-        )
-    elif not trials.scoring.is_multi_label and (hit := hardest_hit_class(*trials.evidence(each, "confirmation"))):
-        log.warning(f"{bench.card.labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
-    return list(rows.values()), rows[each]
+    def objection(rung: Candidate, budget: float, spared: float = 0.0) -> str | None:
+        # Training pictures can only understate a loss, so they can rule a candidate out, however the others fall.
+        if (least := trials.risk(rung)) > budget:
+            return f"loses {least:.2f} points even on training pictures"
+        losses[rung] = trials.loss(rung, "confirmation")
+        return f"charged {losses[rung].charge:.2f} points" if losses[rung].charge - spared > budget else None
+
+    def highest(budget: float, spared: float = 0.0) -> Candidate:
+        return [plain, *takewhile(lambda rung: not objection(rung, budget, spared), ladder)][-1]
+
+    chosen = highest(bench.budget)
+    stopped_at, *beyond = (ladder[ladder.index(chosen) + 1 :] if chosen in ladder else ladder) or [chosen]
+    verdicts |= dict.fromkeys([plain, *ladder], "within the budget") | dict.fromkeys(
+        beyond, "riskier than one that failed"
+    )
+    verdicts[chosen] = "chosen"
+    if stopped_at is not chosen:
+        verdicts[stopped_at] = str(objection(stopped_at, bench.budget))
+    spared = one_picture(len(trials.splits.confirmation)) * (1 - 1 / MORE_PICTURES)
+    return Climb(chosen, stopped_at, losses, verdicts, highest(2 * bench.budget), highest(bench.budget, spared))
 
 
-def fastest_first(errors: dict[Candidate, float], times: dict[Candidate, float]) -> list[Candidate]:
-    """Of those whose times differ by no more than noise, put the closest to the original first."""
-
-    def rank(candidate: Candidate) -> tuple[float, float]:
-        quickest_peer = min(times[each] for each in errors if times[each] * _EQUALLY_FAST >= times[candidate])
-        return quickest_peer, errors[candidate]
-
-    return sorted(errors, key=rank)
+def _ladder(candidates: list[Candidate], bench: Workbench) -> tuple[list[Candidate], dict[Candidate, str]]:
+    """Return the candidates that are faster than every safer one, and why each of the others is out."""
+    trials, ladder, verdicts = bench.trials, list[Candidate](), {}
+    record = min(trials.ms(trials.original), trials.ms(candidates[0]))
+    for each in sorted(candidates[1:], key=lambda each: (trials.risk(each), trials.ms(each))):
+        if trials.slowest_ms(each) > bench.latency_bound:
+            verdicts[each] = "no faster" if bench.max_latency is None else "past --max-latency"
+        elif trials.ms(each) * _EQUALLY_FAST > record:
+            verdicts[each] = "a safer one is as fast"
+        else:
+            ladder.append(each)
+            record = trials.ms(each)
+    return ladder, verdicts

@@ -14,8 +14,8 @@ from fmx.core.progress import progress_bar
 from fmx.data.data_folders import open_dataset
 from fmx.data.datasets import Dataset
 from fmx.export.exporter import export_checkpoint
+from fmx.optimizer.pictures import MIN_IMAGES
 from fmx.optimizer.search import optimize
-from fmx.optimizer.trials import MIN_IMAGES
 from fmx.runtime.classifier import Classifier
 from fmx.runtime.engines.session import random_batch
 from fmx.runtime.timing import take_turns
@@ -52,7 +52,7 @@ class _Teacher:
         self._classifier = classifier
         self._likeliest: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: classes, and their probabilities
 
-    def __call__(self, batch: Dataset) -> np.ndarray:
+    def __call__(self, batch: Dataset, _: np.ndarray | None = None) -> np.ndarray:
         classifier, classes = self._classifier, len(self._classifier.labels)
         unseen = batch.select(np.array([row not in self._likeliest for row in batch.rows.tolist()]))
         if len(unseen):
@@ -101,7 +101,7 @@ def distill(
     with claim(path.with_suffix(".distilled")):  # each step claims its own file only when its turn comes
         fit_network(training, validation, card, checkpoint, settings, oracle)
         export_checkpoint(checkpoint, exported)
-        optimize(exported, training, path, max_drop=max_drop, threads=settings.threads)
+        optimize(exported, training, path, max_drop=max_drop, one_stage=True, threads=settings.threads)
     return _compare(classifier, oracle, path, checkpoint, validation)
 
 

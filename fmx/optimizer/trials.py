@@ -1,19 +1,16 @@
-"""Measuring candidates: accuracy on pictures set aside for it, and speed in turns."""
+"""Measuring candidates, once each: accuracy on pictures set aside for it, and speed in turns."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
 
-from fmx.core.errors import FmxError
 from fmx.data.datasets import Dataset
-from fmx.data.duplicates import distinct
-from fmx.optimizer.budget import Loss, measure_loss
+from fmx.optimizer.budget import Loss, Reference
 from fmx.optimizer.candidates import Candidate
+from fmx.optimizer.pictures import Splits
 from fmx.runtime.bulk_settings import default_plan
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.engines.session import random_batch
@@ -22,40 +19,10 @@ from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.scoring import Scoring
 from fmx.runtime.timing import take_turns
 
-Purpose = Literal["calibration", "choice", "confirmation"]
+Purpose = Literal["calibration", "choice", "confirmation", "test"]
 
-BATCH = 8
-MIN_IMAGES = 32
-CALIBRATION_SHARE, CHOICE_SHARE = 0.2, 0.2
-# The arithmetic that the original may spend on each set. It bounds the search's time, whatever the data set's size.
-_CALIBRATION_FLOPS, _CHOICE_FLOPS, _CONFIRMATION_FLOPS = 10e12, 9e12, 20e12
-_PRUNING_FLOPS = 2.7e12
-
-
-@dataclass(frozen=True)
-class Splits:
-    calibration: Dataset
-    choice: Dataset
-    confirmation: Dataset
-    in_memory: int  # how many of the calibration pictures pruning may hold
-
-
-def split_images(dataset: Dataset, flops: int) -> Splits:
-    def affordable(budget: float, least: int, most: int) -> int:
-        return int(np.clip(budget / max(flops, 1), least, most))
-
-    most_calibration = affordable(_CALIBRATION_FLOPS, 256, 4096) // BATCH * BATCH
-    most_choice, most_confirmation = affordable(_CHOICE_FLOPS, 500, 3000), affordable(_CONFIRMATION_FLOPS, 2500, 20_000)
-    drawn = dataset.shuffled().select(slice(most_calibration + most_choice + most_confirmation))
-    used = distinct(drawn).readable()
-    if len(used) < MIN_IMAGES:
-        raise FmxError(f"optimize needs at least {MIN_IMAGES} different pictures, and the data has {len(used)}")
-    readable = len(used) / len(drawn)
-    calibrate = math.ceil(readable * min(len(dataset) * CALIBRATION_SHARE, most_calibration) / BATCH) * BATCH
-    choose = calibrate + int(readable * min(len(dataset) * CHOICE_SHARE, most_choice))
-    in_memory = min(calibrate, affordable(_PRUNING_FLOPS, 256, 2048) // BATCH * BATCH)
-    calibration, choice, confirmation = map(used.select, np.split(np.arange(len(used)), [calibrate, choose]))
-    return Splits(calibration, choice, confirmation, in_memory)
+_GATE_MS = 0.03  # for the operators that decide whether to go on, measured on an AMD EPYC
+_TIMED_PICTURES = 256
 
 
 class Trials:
@@ -65,6 +32,8 @@ class Trials:
         self.original, self.splits, self.scoring = original, splits, Scoring.of(original.file)
         self.device, self.is_target, self.threads = device, is_target, threads
         self._logits: dict[tuple[Candidate, Purpose], np.ndarray] = {}
+        self._references: dict[Purpose, Reference] = {}
+        self._ms: dict[Candidate, float] = {}
 
     def run(self, file: ModelFile, pictures: Dataset, device: str, batch: int | None = None) -> np.ndarray:
         session = open_session(file, device, self.threads)
@@ -72,23 +41,70 @@ class Trials:
         return SessionPool(session, replace(plan, batch=batch or plan.batch)).outputs(pictures)
 
     def logits(self, candidate: Candidate, purpose: Purpose) -> np.ndarray:
+        """A plan for two stages gives what its stages would. Its file is run only once it is a candidate itself."""
+        if stages := candidate.stages:
+            first, second = self.logits(stages.first, purpose), self.logits(stages.second, purpose)
+            return np.where(self.scoring.margins(first)[:, None] < stages.margin, second, first)
         if (candidate, purpose) not in self._logits:
-            outputs = self.run(candidate.file, getattr(self.splits, purpose), self.device)
+            outputs = self.run(candidate.file, getattr(self.splits, purpose), self._device_of(candidate))
             self._logits[candidate, purpose] = self.scoring.logits(outputs)
         return self._logits[candidate, purpose]
 
-    def evidence(self, candidate: Candidate, purpose: Purpose) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Return the original's logits, the candidate's, and the labels."""
-        targets = getattr(self.splits, purpose).targets
-        return self.logits(self.original, purpose), self.logits(candidate, purpose), targets
+    def reference(self, purpose: Purpose) -> Reference:
+        if purpose not in self._references:
+            trained_on = purpose != "test" and not (purpose == "confirmation" and self.splits.is_held_out)
+            logits, targets = self.logits(self.original, purpose), getattr(self.splits, purpose).targets
+            self._references[purpose] = Reference(logits, targets, self.scoring, trained_on)
+        return self._references[purpose]
 
     def loss(self, candidate: Candidate, purpose: Purpose) -> Loss:
-        return measure_loss(*self.evidence(candidate, purpose), self.scoring)
+        return self.reference(purpose).loss(self.logits(candidate, purpose))
 
-    def milliseconds(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
-        """Time one picture, with the candidates taking turns."""
-        runs = {
-            each: partial(open_session(each.file, self.device, self.threads).run, random_batch(each.file, 1))
-            for each in candidates
-        }
-        return {candidate: timing.p50_ms for candidate, timing in take_turns(runs, seconds).items()}
+    def risk(self, candidate: Candidate) -> float:
+        """Forecast the loss from the choice pictures."""
+        if stages := candidate.stages:
+            accepted = self.reference("choice").risk(self.logits(stages.first, "choice"), stages.margin)
+            return accepted + self.risk(stages.second)
+        return self.reference("choice").risk(self.logits(candidate, "choice"))
+
+    def passed_on(self, first: Candidate, margin: float, purpose: Purpose = "choice") -> float:
+        return float(np.mean(self.scoring.margins(self.logits(first, purpose)) < margin))
+
+    def ms(self, candidate: Candidate, purpose: Purpose = "choice") -> float:
+        """Return the mean time for one picture."""
+        if stages := candidate.stages:
+            share = self.passed_on(stages.first, stages.margin, purpose)
+            return self.ms(stages.first) + _GATE_MS + share * self.ms(stages.second)
+        if candidate not in self._ms:
+            self._ms |= self.time([candidate], seconds=0.6)
+        return self._ms[candidate]
+
+    def slowest_ms(self, candidate: Candidate) -> float:
+        stages = candidate.stages
+        return self.ms(stages.first) + _GATE_MS + self.ms(stages.second) if stages else self.ms(candidate)
+
+    def retime(self, candidates: Sequence[Candidate]) -> None:
+        """Time these together, so that a machine whose speed drifts treats them alike."""
+        self._ms |= self.time(candidates, seconds=0.8)
+
+    def time(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
+        """A file of two stages takes as long as its pictures are hard, so it is timed on real ones."""
+        runs: dict[Candidate, tuple[Callable[[], object], int]] = {}
+        for each in candidates:
+            run, card = open_session(each.file, self._device_of(each), self.threads).run, each.file.card
+            if card and card.second_stage and card.preprocessing:
+                pictures = self.splits.confirmation.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing)
+                runs[each] = partial(_run_each, run, pictures), len(pictures)
+            else:
+                runs[each] = partial(run, random_batch(each.file, 1)), 1
+        timings = take_turns({each: call for each, (call, _) in runs.items()}, seconds)
+        return {each: timing.p50_ms / runs[each][1] for each, timing in timings.items()}
+
+    def _device_of(self, candidate: Candidate) -> str:
+        """The original is measured as it runs today, which is not on OpenVINO."""
+        return "cpu" if candidate is self.original and self.device == "openvino" else self.device
+
+
+def _run_each(run: Callable[[np.ndarray], np.ndarray], pictures: np.ndarray) -> None:
+    for picture in pictures:
+        run(picture[None])

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from fmx.core.card import Card, Precision
 from fmx.data.datasets import Dataset
 from fmx.graph.packing import pack
-from fmx.optimizer.budget import forecast
+from fmx.optimizer.budget import one_picture
 from fmx.optimizer.candidates import Candidate, Departure, Draft
+from fmx.optimizer.pictures import BATCH
 from fmx.optimizer.standard_form import with_activation
-from fmx.optimizer.trials import BATCH, Trials
+from fmx.optimizer.trials import Trials
 
 _RANGE_BATCHES = 16
 WORTHWHILE = 1.03  # a smaller gain in speed is within the noise of timing it
@@ -27,6 +28,14 @@ class Workbench:
     budget: float
     precision: Precision | None = None
     prune: bool = True
+    one_stage: bool = False
+    max_latency: float | None = None
+    minutes: float | None = None
+
+    @property
+    def latency_bound(self) -> float:
+        """The milliseconds that the slowest picture may take."""
+        return self.max_latency or self.trials.ms(self.trials.original)
 
     @cached_property
     def range_batches(self) -> list[np.ndarray]:
@@ -43,16 +52,19 @@ class Workbench:
         """Make a file of a finished graph that gives logits."""
         steps = (*self.card.steps, *steps)
         card = replace(self.card, precision=precision, approximate=departure == "fitted", steps=steps)
-        return Candidate(name, pack(with_activation(graph, card), card, self.trials.original.file.path), departure)
+        return Candidate(
+            name, pack(with_activation(graph, card), card, self.trials.original.file.path), departure, graph
+        )
 
     def forecast(self, candidate: Candidate) -> float:
         """Predict what the confirmation will charge, from the choice pictures."""
-        loss = self.trials.loss(candidate, "choice")
-        return forecast(loss, candidate.departure == "fitted", len(self.trials.splits.confirmation))
+        trials = self.trials
+        doubt = 1 if trials.splits.is_held_out else trials.reference("choice").doubt
+        return doubt * trials.risk(candidate) + one_picture(len(trials.splits.confirmation))
 
     def is_faster(self, candidate: Candidate, rival: Candidate) -> bool:
-        times = self.trials.milliseconds([candidate, rival], seconds=0.6)
-        return times[candidate] * WORTHWHILE < times[rival]
+        self.trials.retime([candidate, rival])
+        return self.trials.ms(candidate) * WORTHWHILE < self.trials.ms(rival)
 
 
 # Yields the candidates that it makes, and returns the draft for the next technique to build on.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import product
 
 import numpy as np
@@ -12,16 +11,18 @@ from fmx.core.errors import FmxError, ImageError
 from fmx.core.files import StrPath, existing_file
 from fmx.core.machine import describe_machine
 from fmx.core.progress import log, progress_bar
-from fmx.data.data_folders import SAMPLE_PICTURE
+from fmx.data.data_folders import SAMPLE_PICTURE, open_dataset
 from fmx.data.preprocess import decode, fit, to_tensor
 from fmx.profiler.cold_start import cold_start
 from fmx.profiler.layers import LayerCost, profile_layers
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.engines.session import Session, random_batch
 from fmx.runtime.model_file import ModelFile
-from fmx.runtime.timing import Timing, take_turns
+from fmx.runtime.stages import with_margin, with_stand_ins
+from fmx.runtime.timing import Timing, in_rotation, take_turns
 
 MAX_BATCH = 1024
+_REAL_PICTURES = 256
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Measurement:
     p50_ms: float
     p90_ms: float
     p99_ms: float
+    mean_ms: float
     images_per_second: float
     images_per_second_spread: float  # deviation between turns
     cold_start_ms: float
@@ -58,12 +60,17 @@ def profile(
     seconds: float = 1.5,
     layers: bool = False,
     picture: StrPath = SAMPLE_PICTURE,
+    data: StrPath | None = None,
 ) -> list[Measurement]:
-    """Measure every combination for about `seconds`, in turns. `picture` is used for the end-to-end times."""
+    """Measure every combination for about `seconds`, in turns. `picture` is used for the end-to-end times.
+
+    A file of two stages is timed on the pictures in `data`, or else on stand-ins that go on as often as real ones did.
+    """
     if not all(1 <= batch <= MAX_BATCH for batch in batches):
         raise FmxError(f"batch sizes must be from 1 to {MAX_BATCH}")
     encoded = existing_file(picture, "picture").read_bytes()
-    sessions = [open_session(*settings) for settings in product(map(ModelFile.read, models), devices, threads)]
+    inputs = dict(_with_inputs(ModelFile.read(path), data) for path in models)
+    sessions = [open_session(*settings) for settings in product(inputs, devices, threads)]
     try:
         decode(encoded, Preprocessing(channels=1, size=(1, 1)))
     except ImageError as error:
@@ -72,13 +79,26 @@ def profile(
         log.info(f"model {session.model.path} on {session.provider}")
     cases = list(product(sessions, dict.fromkeys(batches)))
     with progress_bar("Profiling", 2) as advance:
-        runs = {(session, batch): partial(session.run, random_batch(session.model, batch)) for session, batch in cases}
+        runs = {(session, batch): in_rotation(session.run, inputs[session.model], batch) for session, batch in cases}
         measurements = []
         for (session, batch), timing in take_turns(runs, seconds, advance).items():
-            costs = profile_layers(session, random_batch(session.model, batch)) if layers else []
+            costs = _layer_costs(session, batch) if layers else []
             measurements.append(_measurement(session, batch, timing, _stages(session, batch, encoded, timing), costs))
             advance(1 / len(cases))
     return measurements
+
+
+def _with_inputs(model: ModelFile, data: StrPath | None) -> tuple[ModelFile, np.ndarray]:
+    card = model.card
+    if card is None or card.second_stage is None or card.preprocessing is None:
+        return with_stand_ins(model)
+    if data is None:
+        log.info(
+            f"{model.path}: {card.second_stage.share:.0%} of inputs go on to its second stage; --data uses real ones"
+        )
+        return with_stand_ins(model)
+    pictures = open_dataset(data, "test", card.task == "multi-label").shuffled().select(slice(_REAL_PICTURES))
+    return model, pictures.readable().tensor(card.preprocessing)
 
 
 def _measurement(
@@ -95,6 +115,7 @@ def _measurement(
         p90_ms=timing.percentile_ms(90),
         p99_ms=timing.percentile_ms(99),
         images_per_second=float(np.median(rates)),
+        mean_ms=float(timing.milliseconds.mean()),
         images_per_second_spread=float(rates.std()),
         cold_start_ms=cold_start_ms,
         peak_memory_mb=peak_memory_mb,
@@ -103,6 +124,12 @@ def _measurement(
         layers=layers,
         samples_ms=timing.milliseconds.tolist(),
     )
+
+
+def _layer_costs(session: Session, batch: int) -> list[LayerCost]:
+    """Of a file of two stages, these are the costs of the slowest picture."""
+    model = with_margin(session.model, np.inf)
+    return profile_layers(open_session(model, session.device, session.threads), random_batch(model, batch))
 
 
 def _stages(session: Session, batch: int, encoded: bytes, model_timing: Timing) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Finding the batch size, threads and parallel sessions with the best throughput on this machine."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,11 @@ from fmx.core.files import StrPath
 from fmx.core.progress import log, progress_bar
 from fmx.runtime.bulk_settings import Plan, save_plan
 from fmx.runtime.engines.devices import open_session
-from fmx.runtime.engines.session import GPU_BATCHES, Session, random_batch
+from fmx.runtime.engines.session import GPU_BATCHES, Session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
-from fmx.runtime.timing import take_turns
+from fmx.runtime.stages import with_stand_ins
+from fmx.runtime.timing import in_rotation, take_turns
 
 _CPU_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 _SLOWEST_BATCH_SECONDS = 0.4
@@ -46,9 +48,11 @@ def tune(
     seconds: float = 0.8,
 ) -> Tuning:
     """Try plans in turns, and save the best for `infer`, `eval` and `serve` to use on this machine."""
-    session = open_session(ModelFile.read(model), device, threads)
+    file = ModelFile.read(model)
+    timed, inputs = with_stand_ins(file)
+    session = open_session(timed, device, threads)
     log.info(f"model {session.model.path} on {session.provider}")
-    one = take_turns({1: partial(session.run, random_batch(session.model, 1))}, 0.1)[1].p50_ms / 1000
+    one = take_turns({1: in_rotation(session.run, inputs, 1)}, 0.1)[1].p50_ms / 1000
     sizes = GPU_BATCHES if session.is_gpu else [n for n in _CPU_BATCHES if n == 1 or n * one < _SLOWEST_BATCH_SECONDS]
     latencies: dict[Plan, list[float]] = {}
     bursts, images = {}, {}
@@ -58,7 +62,7 @@ def tune(
             plan = Plan(size, layout.threads, layout.sessions, layout.nhwc)
             repeats = int(np.clip(_BURST_SECONDS / (one * size), 1, 64))
             latencies[plan], images[plan] = [], size * repeats * plan.sessions
-            bursts[plan] = partial(_burst, pool, random_batch(session.model, size), repeats, latencies[plan])
+            bursts[plan] = partial(_burst, pool, in_rotation(pool.run, inputs, size), repeats, latencies[plan])
     with progress_bar("Tuning", 1) as advance:
         timings = take_turns(bursts, seconds, advance)
     trials = [
@@ -72,7 +76,13 @@ def tune(
         quickest = min(trial.p99_ms for trial in trials)
         raise FmxError(f"no plan answers within {max_latency_ms:g} ms; the quickest takes {quickest:.2f} ms")
     best = max(allowed, key=lambda trial: trial.images_per_second)
-    return Tuning(str(session.model.path), session.provider, trials, best, save_plan(session, best.plan))
+    return Tuning(
+        str(session.model.path),
+        session.provider,
+        trials,
+        best,
+        save_plan(open_session(file, session.device, threads), best.plan),
+    )
 
 
 def _layouts(session: Session) -> list[Plan]:
@@ -82,11 +92,11 @@ def _layouts(session: Session) -> list[Plan]:
     return [Plan(1, each, cores // each) for each in sorted({1, 2, 4, cores}) if each <= cores]
 
 
-def _burst(pool: SessionPool, batch: np.ndarray, repeats: int, latencies: list[float]) -> None:
+def _burst(pool: SessionPool, run: Callable[[], object], repeats: int, latencies: list[float]) -> None:
     def keep_busy(_: int) -> None:
         for _ in range(repeats):
             started = time.perf_counter()
-            pool.run(batch)
+            run()
             latencies.append(time.perf_counter() - started)
 
     list(pool.map(keep_busy, range(pool.plan.sessions)))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +13,6 @@ from fmx.core.card import Task
 from fmx.core.errors import FmxError, ImageError, ModelError
 from fmx.core.files import StrPath
 from fmx.core.progress import log
-from fmx.data.datasets import Dataset
 from fmx.data.images import Picture
 from fmx.data.labels import Labels, check_label_count
 from fmx.data.picture_streams import Taken, in_batches, take_pictures
@@ -26,6 +25,9 @@ from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.scoring import Scoring
+
+if TYPE_CHECKING:
+    from fmx.data.datasets import Dataset
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -111,7 +113,7 @@ class Classifier:
         """Run the model on a preprocessed batch, and return its outputs as they are."""
         return self.session.run(batch)
 
-    def answers(self, pictures: Dataset) -> np.ndarray:
+    def answers(self, pictures: "Dataset") -> np.ndarray:
         return self.scoring.answers(self.scoring.logits(self.pool.outputs(pictures)))
 
     def rank(self, outputs: np.ndarray, top_k: int) -> list[Prediction]:

@@ -52,7 +52,7 @@ def stream_on_ray(
         return
     with _connected(address) as ray:
         resources = ray.cluster_resources()
-        gpus = 0 if device == "cpu" else int(resources.get("GPU", 0))
+        gpus = 0 if device in ("cpu", "openvino") else int(resources.get("GPU", 0))
         if device in ("cuda", "tensorrt") and not gpus:
             raise FmxError(f"cannot use {device}: the Ray cluster has no GPU")
         workers = max(1, min(len(tasks), gpus or int(resources.get("CPU", 1)) // threads))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fmx.core.errors import FmxError
 from fmx.runtime.engines.devices import DEVICES, open_session
 from fmx.runtime.engines.onnx_runtime.providers import PROVIDERS
+from fmx.runtime.engines.openvino import PROVIDER
 from fmx.runtime.model_file import ModelFile
 
 # A serialized ONNX graph of one 1x1 convolution; tests/runtime/test_devices.py builds the same bytes.
@@ -27,7 +28,7 @@ def diagnose() -> list[Diagnosis]:
     model = ModelFile.from_bytes(ONE_CONVOLUTION, "the test model")
     results = []
     for device in DEVICES:
-        provider = PROVIDERS[device]
+        provider = PROVIDERS.get(device, PROVIDER)
         try:
             open_session(model, device).warm_up(1)
             results.append(Diagnosis(device, provider, True))

@@ -4,14 +4,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from fmx.data.datasets import Dataset
 from fmx.runtime.bulk_settings import Plan
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.engines.session import Session
+
+if TYPE_CHECKING:
+    from fmx.data.datasets import Dataset
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -29,7 +31,8 @@ class SessionPool:
             session = session or open_session(first.model, first.device, plan.threads, plan.nhwc)
             self._idle.put(session)
             self._last = session
-            if plan.threads > 1:  # without threads of its own, one session serves every caller
+            # Without threads of its own, one session can serve every caller.
+            if plan.threads > 1 or not session.runs_callers_in_parallel:
                 session = None
 
     def run(self, batch: np.ndarray) -> np.ndarray:
@@ -39,7 +42,7 @@ class SessionPool:
         finally:
             self._idle.put(session)
 
-    def outputs(self, pictures: Dataset) -> np.ndarray:
+    def outputs(self, pictures: "Dataset") -> np.ndarray:
         """Return the model's outputs for pictures that are all readable."""
         card = self._last.model.card
         assert card is not None and card.preprocessing is not None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from itertools import cycle
 from typing import TypeVar
 
 import numpy as np
@@ -52,6 +53,13 @@ def take_turns(
             timings[key].turns.append(samples[1:] or samples)  # the first call refills the caches
         on_round(1 / rounds)
     return timings
+
+
+def in_rotation(run: Callable[[np.ndarray], object], inputs: np.ndarray, batch: int) -> Callable[[], object]:
+    """Return a call that runs the next `batch` of the inputs each time, for a model whose time depends on them."""
+    repeated = inputs[np.arange(max(len(inputs) // batch, 1) * batch) % len(inputs)]
+    batches = cycle(np.split(repeated, len(repeated) // batch))
+    return lambda: run(next(batches))
 
 
 def _turn(call: Callable[[], object], seconds: float) -> list[float]:

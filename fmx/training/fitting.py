@@ -3,9 +3,8 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +24,10 @@ from fmx.data.labels import Labels, read_labels
 from fmx.models.checkpoints import write_checkpoint
 from fmx.models.googlenet import GoogLeNet
 from fmx.models.resnet import ResNet
+from fmx.training.augment import augment
 from fmx.training.curves import draw_curves
-from fmx.training.learner import Build
+from fmx.training.host import borrowed_torch, torch_device
+from fmx.training.learner import Build, GrowingLearner
 from fmx.training.schedule import can_grow
 from fmx.training.trainer import Epoch, Teacher, Trainer
 
@@ -107,20 +108,8 @@ def fit_network(
     teacher: Teacher | None = None,
 ) -> TrainResult:
     """Train a network for the card's labels and preprocessing."""
-    with claim(output, output.with_suffix(".curves.png")), _borrowed_torch(settings.threads or usable_cpus()):
+    with claim(output, output.with_suffix(".curves.png")), borrowed_torch(settings.threads or usable_cpus()):
         return _fit(training, validation, card, output, settings, teacher)
-
-
-@contextmanager
-def _borrowed_torch(threads: int) -> Iterator[None]:
-    """Give the host back its thread count and its random state."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _fit(
@@ -129,12 +118,19 @@ def _fit(
     recipe = card.preprocessing
     assert recipe is not None
     build, source = _architecture(recipe.channels, len(card.labels), settings)
-    card, device = replace(card, source=source), _torch_device(settings.device)
+    card, device = replace(card, source=source), torch_device(settings.device)
     grow = device.type == "cpu" and can_grow(min(recipe.size)) if settings.grow is None else settings.grow
+    learner, changes = GrowingLearner(build, settings.seed, device), partial(augment, flip=settings.flip)
     trainer = Trainer(
-        build, recipe, training,
-        epochs=settings.epochs, seed=settings.seed, flip=settings.flip, grow=grow, device=device, teacher=teacher,
-    )  # fmt: skip
+        learner,
+        recipe,
+        training,
+        epochs=settings.epochs,
+        seed=settings.seed,
+        changes=changes,
+        grow=grow,
+        teacher=teacher,
+    )
     resume_path, curves = output.with_name(f"{output.name}.resume"), output.with_suffix(".curves.png")
     identity = _run_identity(training, card, settings, grow)
     if resume_path.exists():
@@ -147,9 +143,7 @@ def _fit(
             advance(trainer.position.progress - shown)
             shown = trainer.position.progress
             if epoch or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                write_checkpoint(
-                    resume_path, trainer.learner.weights(), card, trainer=trainer.state(), identity=identity
-                )
+                write_checkpoint(resume_path, learner.weights(), card, trainer=trainer.state(), identity=identity)
                 saved_at = time.monotonic()
             if epoch:
                 log.info(f"epoch {epoch.epoch:.3g}: loss {epoch.loss:.3f}, validation {epoch.validation_top1:.2%}")
@@ -157,7 +151,7 @@ def _fit(
     last = trainer.history[-1]
     measured = asdict(last) | {"seed": settings.seed, "validation_images": len(validation)}
     card = replace(card, steps=(*card.steps, "train"), measured=card.measured | {"train": measured})
-    write_checkpoint(output, trainer.learner.weights(), card)
+    write_checkpoint(output, learner.weights(), card)
     draw_curves(trainer.history, curves)
     resume_path.unlink()
     return TrainResult(output, curves, card, trainer.history)
@@ -191,14 +185,6 @@ def _resume(trainer: Trainer, path: Path, identity: str) -> None:
         raise FmxError(f"{path} is an unfinished run with other settings or data; delete it, or choose another -o")
     trainer.restore(saved["trainer"])
     log.info(f"resuming from {path} at {trainer.position.progress:.0%}")
-
-
-def _torch_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
-        raise FmxError(f"training runs on cpu or cuda, not {name}")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise FmxError("PyTorch finds no CUDA device; install an NVIDIA driver, or use --device cpu")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 def _channels_of(dataset: Dataset) -> int:

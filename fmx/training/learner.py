@@ -1,12 +1,12 @@
-"""A network while it trains: with BatchNorm, its optimizers, and a width that can grow."""
+"""A network while it trains, with its optimizers and its loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from fmx.training.batch_norm import add_batch_norm, fold_batch_norm
 from fmx.training.growth import embed
@@ -22,28 +22,32 @@ Build = Callable[[float], nn.Module]  # makes an untrained network, with that sh
 
 
 class Learner:
-    def __init__(self, build: Build, width: float, seed: int, device: torch.device) -> None:
-        self._build, self._seed, self._device = build, seed, device
-        self._adopt(self._untrained(width), width)
+    def __init__(
+        self,
+        network: nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        device: torch.device,
+        multi_label: bool = False,
+        label_weight: float = 1.0,  # against a teacher's 1
+    ) -> None:
+        self._network, self._optimizers, self._device = network, optimizers, device
+        self._multi_label, self._label_weight = multi_label, label_weight
         is_cuda = device.type == "cuda"
         has_bfloat16 = torch.cuda.is_bf16_supported() if is_cuda else torch.cpu.get_capabilities().get("avx512_bf16")
         self._autocast = torch.autocast(device.type, torch.bfloat16, enabled=bool(has_bfloat16))
 
     def grow_to(self, width: float) -> None:
-        if width != self._width:
-            self._adopt(self._widened(width), width)
+        """Only a network that starts from nothing has a width to choose."""
 
     def learn(self, images: np.ndarray, labels: np.ndarray | None, taught: np.ndarray | None, rate: float) -> float:
         """Take one step towards the labels and a teacher's logits, at a share of the full rate. Return the loss."""
         self._network.train()
         logits, terms = self._forward(images), []
         if labels is not None:
-            targets = torch.from_numpy(labels).to(self._device)
-            terms.append(cross_entropy(logits, targets, label_smoothing=_LABEL_SMOOTHING))
+            terms.append((self._label_weight, self._label_loss(logits, torch.from_numpy(labels).to(self._device))))
         if taught is not None:
-            soft_targets = (torch.from_numpy(taught).to(self._device) / _TEMPERATURE).softmax(1)
-            terms.append(_TEMPERATURE * cross_entropy(logits / _TEMPERATURE, soft_targets))
-        loss = torch.stack(terms).mean()
+            terms.append((1.0, self._teacher_loss(logits, torch.from_numpy(taught).to(self._device))))
+        loss = torch.stack([weight * term for weight, term in terms]).sum() / sum(weight for weight, _ in terms)
         self._network.zero_grad()
         loss.backward()
         for optimizer in self._optimizers:
@@ -56,38 +60,66 @@ class Learner:
         self._network.eval()
         return self._forward(images).argmax(1).cpu().numpy()
 
-    def weights(self) -> dict[str, Tensor]:
-        """Return the weights so far, in the layout and at the width of the finished network."""
-        return fold_batch_norm(self._network if self._width == 1 else self._widened(1)).state_dict()
-
     def state(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
-        return {"width": self._width, "network": self._network.state_dict(), "optimizers": optimizers}
+        return {"network": self._network.state_dict(), "optimizers": optimizers}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.grow_to(state["width"])
         self._network.load_state_dict(state["network"])
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
 
     def _forward(self, images: np.ndarray) -> Tensor:
         with self._autocast:
-            return self._network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
+            logits = self._network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
+        is_binary = logits.shape[1] == 1 and not self._multi_label
+        return torch.cat([torch.zeros_like(logits), logits], dim=1) if is_binary else logits
 
-    def _untrained(self, width: float) -> nn.Module:
-        torch.default_generator.manual_seed(self._seed)
-        network = self._build(width)
-        add_batch_norm(network)
-        return network.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def _label_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self._multi_label:
+            return binary_cross_entropy_with_logits(logits, targets.float())
+        return cross_entropy(logits, targets, label_smoothing=_LABEL_SMOOTHING)
 
-    def _widened(self, width: float) -> nn.Module:
-        wide = self._untrained(width)
-        embed(self._network, wide)
-        return wide
+    def _teacher_loss(self, logits: Tensor, taught: Tensor) -> Tensor:
+        ours, theirs = logits / _TEMPERATURE, taught / _TEMPERATURE
+        if self._multi_label:
+            return _TEMPERATURE * binary_cross_entropy_with_logits(ours, theirs.sigmoid())
+        return _TEMPERATURE * cross_entropy(ours, theirs.softmax(1))
 
-    def _adopt(self, network: nn.Module, width: float) -> None:
-        self._network, self._width, weights = network, width, list(network.parameters())
+
+class GrowingLearner(Learner):
+    """Starts from nothing, with BatchNorm as scaffolding, and at a width that can grow. Call `grow_to` first."""
+
+    def __init__(self, build: Build, seed: int, device: torch.device) -> None:
+        super().__init__(nn.Identity(), (), device)
+        self._build, self._seed, self._width = build, seed, 0.0
+
+    def grow_to(self, width: float) -> None:
+        if width == self._width:
+            return
+        self._network, self._width = self._widened(width), width
+        weights = list(self._network.parameters())
         self._optimizers = (
             ConvMuon([w for w in weights if w.ndim == 4], _CONVOLUTION_RATE, momentum=0.9),
             torch.optim.AdamW([w for w in weights if w.ndim != 4], _OTHER_RATE, weight_decay=0.02),
         )
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the weights so far, in the layout and at the width of the finished network."""
+        return fold_batch_norm(self._network if self._width == 1 else self._widened(1)).state_dict()
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"width": self._width}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.grow_to(state["width"])
+        super().restore(state)
+
+    def _widened(self, width: float) -> nn.Module:
+        torch.default_generator.manual_seed(self._seed)
+        wide = self._build(width)
+        add_batch_norm(wide)
+        wide.to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self._width:
+            embed(self._network, wide)
+        return wide

@@ -6,17 +6,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from fmx.core.card import Preprocessing
 from fmx.core.errors import FmxError
 from fmx.data.datasets import Dataset
-from fmx.training.augment import augment
-from fmx.training.learner import Build, Learner
+from fmx.training.learner import Learner
 from fmx.training.schedule import Schedule, Stage
 
-Teacher = Callable[[Dataset], np.ndarray]
+Teacher = Callable[[Dataset, np.ndarray], np.ndarray]  # gives logits for a batch, or for its changed pictures
+Changes = Callable[..., np.ndarray]  # takes pictures, a seed and `erase`
 
 
 @dataclass(frozen=True)
@@ -42,28 +41,28 @@ class Position:
 class Trainer:
     def __init__(
         self,
-        build: Build,
+        learner: Learner,
         recipe: Preprocessing,
         data: Dataset,
         *,
         epochs: float,
         seed: int,
-        flip: bool,
+        changes: Changes,
         grow: bool,
-        device: torch.device,
         teacher: Teacher | None,
     ) -> None:
         self.position = Position()
         self.history: list[Epoch] = []
-        self._recipe, self._data, self._seed, self._flip, self._teacher = recipe, data, seed, flip, teacher
+        self._recipe, self._data, self._seed, self._teacher = recipe, data, seed, teacher
+        self.learner, self._changes = learner, changes
         # Small data sets get enough steps, and large pictures fit in memory.
         self._batch = min(len(data), int(np.clip(len(data) // 64, 16, 192 if max(recipe.size) <= 64 else 64)))
         self._steps_per_epoch = len(data) // self._batch
         images = max(1, round(epochs * self._steps_per_epoch)) * self._batch
         self._schedule = Schedule(images, grow)
-        self.learner = Learner(build, self._stage.width, seed, device)
+        learner.grow_to(self._stage.width)
 
-    def run(self, validation: Dataset, minutes: float | None) -> Iterator[Epoch | None]:
+    def run(self, validation: Dataset | None, minutes: float | None) -> Iterator[Epoch | None]:
         """Train until the epochs or the minutes are spent. Yield after each step, with an Epoch where one ends."""
         at = self.position
         while at.progress < 1:
@@ -76,7 +75,7 @@ class Trainer:
             if at.progress >= 1 and self._stage != self._schedule.stages[-1]:
                 self._step()  # however short the run, it ends on the final network and size
             ended = at.progress >= 1 or at.step % self._steps_per_epoch == 0
-            top1 = self._validate(validation) if ended else 0.0
+            top1 = self._validate(validation) if ended and validation else 0.0
             at.seconds += time.monotonic() - started
             if ended:
                 epoch, size = at.step / self._steps_per_epoch, self._stage_recipe().size[0]
@@ -110,8 +109,8 @@ class Trainer:
         order = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._data))
         batch = self._data.select(order[index * self._batch : (index + 1) * self._batch])
         seed = int(np.random.default_rng([self._seed, 1, at.step]).integers(2**63))
-        images = augment(batch.tensor(self._stage_recipe()), seed, self._flip, self._stage.erase)
-        taught = self._teacher(batch) if self._teacher else None
+        images = self._changes(batch.tensor(self._stage_recipe()), seed, erase=self._stage.erase)
+        taught = self._teacher(batch, images) if self._teacher else None
         rate = self._schedule.learning_rate_factor(at.progress)
         at.losses.append(self.learner.learn(images, batch.targets, taught, rate))
         if not np.isfinite(at.losses[-1]):
@@ -121,8 +120,8 @@ class Trainer:
         """Return top-1 against the labels or, without any, against the teacher."""
         right, recipe = 0, self._stage_recipe()
         for batch in validation.batches(self._batch):
-            expected = (
-                batch.targets if batch.targets is not None or not self._teacher else self._teacher(batch).argmax(1)
-            )
-            right += int((self.learner.answers(batch.tensor(recipe)) == expected).sum())
+            images, expected = batch.tensor(recipe), batch.targets
+            if expected is None and self._teacher:
+                expected = self._teacher(batch, images).argmax(1)
+            right += int((self.learner.answers(images) == expected).sum())
         return right / len(validation)

@@ -2,69 +2,95 @@ import numpy as np
 import pytest
 
 from fmx.data.datasets import Dataset
-from fmx.optimizer.budget import charge, hardest_hit_class, images_to_confirm, measure_loss
+from fmx.optimizer.budget import Reference, images_to_confirm
+from fmx.optimizer.pictures import split_images
 from fmx.optimizer.techniques.pruning.strengths import speedup_for
-from fmx.optimizer.trials import split_images
+from fmx.runtime.scoring import Scoring
 from tests.helpers import sample, swatch
 
 
-def simulate(rng, images, noise):
-    """Return a calibrated model's logits, a noisy copy of them, and labels."""
+def simulate(rng, images, noise, trained_on=False):
+    """Return a calibrated model with its labels, and a noisy copy of its logits."""
     logits = 4 * rng.normal(size=(images, 10))
-    return logits, logits + noise * rng.normal(size=logits.shape), (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    reference = Reference(logits, (logits + rng.gumbel(size=logits.shape)).argmax(1), Scoring(), trained_on)
+    return reference, logits + noise * rng.normal(size=logits.shape)
 
 
-def test_a_pruned_models_charge_covers_its_true_drop():
-    rng = np.random.default_rng(0)
-    truth = measure_loss(*simulate(rng, 1_000_000, 0.3))
-    assert [truth.expected, truth.smoothed] == pytest.approx([truth.drop] * 2, rel=0.1)
-    charges = np.array([charge(measure_loss(*simulate(rng, 2000, 0.3)), pruned=True) for _ in range(200)])
-    assert np.mean(charges >= truth.drop) >= 0.95
+def loss_of(rng, images, noise):
+    reference, logits = simulate(rng, images, noise)
+    return reference.loss(logits)
+
+
+def test_the_expected_loss_and_the_forecast_match_the_counted_one():
+    reference, logits = simulate(np.random.default_rng(0), 400_000, 0.4)
+    loss = reference.loss(logits)
+    assert loss.expected == pytest.approx(loss.drop, rel=0.1) and reference.risk(logits) == pytest.approx(
+        loss.drop, rel=0.3
+    )
+    assert reference.risk(logits, margin=1) < reference.risk(logits) / 10
+
+
+def test_climbing_until_one_fails_keeps_the_mean_loss_within_the_budget():
+    rng, noises = np.random.default_rng(0), np.linspace(0.05, 0.8, 16)
+    truth = {noise: loss_of(rng, 100_000, noise).drop for noise in noises}
+
+    def climb():
+        reached = 0.0
+        for noise in noises:
+            if loss_of(rng, 450, noise).charge > 0.5:
+                break
+            reached = truth[noise]
+        return reached
+
+    losses = [climb() for _ in range(40)]
+    assert max(truth.values()) > 2 and 0.1 < np.mean(losses) <= 0.5 and max(losses) < 1
 
 
 def test_the_labels_reveal_a_loss_that_confidences_hide():
     """The candidate lacks a feature that the original has, but gives too little weight to."""
     rng = np.random.default_rng(0)
     coarse, fine = 3 * rng.normal(size=(400_000, 4)), rng.normal(size=(400_000, 4))
-    loss = measure_loss(coarse + 0.15 * fine, coarse, (coarse + 0.5 * fine + rng.gumbel(size=fine.shape)).argmax(1))
-    assert loss.expected < loss.drop / 3
-    assert loss.smoothed == pytest.approx(loss.drop, rel=0.2) and charge(loss, pruned=True) > loss.drop
+    labels = (coarse + 0.5 * fine + rng.gumbel(size=fine.shape)).argmax(1)
+    loss = Reference(coarse + 0.15 * fine, labels, Scoring(), False).loss(coarse)
+    assert loss.expected < loss.drop / 3 and loss.charge > loss.drop
 
 
-def test_a_few_pictures_with_no_losses_prove_nothing():
+@pytest.mark.parametrize("budget", [0.5, 0.1])
+def test_a_few_pictures_with_no_losses_prove_nothing(budget):
     rng = np.random.default_rng(0)
-    assert charge(measure_loss(*simulate(rng, 100, 0)), pruned=True) > 0.5
-    assert charge(measure_loss(*simulate(rng, 20, 0)), pruned=False) > 0.5
-    assert charge(measure_loss(*simulate(rng, images_to_confirm(0.5), 0)), pruned=True) < 0.5
+    assert loss_of(rng, 61, 0).charge > budget > loss_of(rng, images_to_confirm(budget), 0).charge
+
+
+def test_the_better_a_model_knows_its_training_pictures_the_less_they_count():
+    logits, labels = np.tile([0.0, 5.0], (2000, 1)), np.arange(2000)
+    doubts = [Reference(logits, (labels >= wrong).astype(int), Scoring(), True).doubt for wrong in (200, 40, 4)]
+    assert 1 < doubts[0] < 1.5 < doubts[1] < 4 < doubts[2]
+    assert Reference(logits, np.ones(2000, int), Scoring(), False).doubt == 1
 
 
 def test_without_labels_every_changed_answer_counts():
     original = np.tile([0.0, 0.001], (1000, 1))
-    candidate = np.concatenate([original[:990], -original[:10]])
-    assert charge(measure_loss(original, candidate, None), pruned=False) > 1
+    assert Reference(original, None, Scoring(), False).loss(np.concatenate([original[:990], -original[:10]])).charge > 1
 
 
 def test_a_class_that_bears_the_loss_is_named():
     targets = np.arange(1000) % 10
-    original = np.eye(10)[targets]
-    assert (
-        hardest_hit_class(original, np.eye(10)[np.where(np.arange(1000) < 50, (targets + 1) % 10, targets)], targets)
-        is None
-    )
-    assert hardest_hit_class(original, np.eye(10)[np.where(targets == 6, 0, targets)], targets) == (6, 100)
+    hit = Reference(np.eye(10)[targets], targets, Scoring(), False).hardest_hit_class
+    assert hit(np.eye(10)[np.where(np.arange(1000) < 50, (targets + 1) % 10, targets)]) is None
+    assert hit(np.eye(10)[np.where(targets == 6, 0, targets)]) == (6, 100)
 
 
-def test_the_three_sets_share_no_picture():
-    splits = split_images(sample(), 10**9)
+def test_the_sets_share_no_picture():
+    splits = split_images(sample(), None, 10**9, 0.5)
     assert sorted([*splits.calibration.rows, *splits.choice.rows, *splits.confirmation.rows]) == list(range(200))
+    assert sorted(splits.for_training.rows) == sorted(splits.calibration.rows)
 
 
 def test_each_set_gets_its_part_of_a_large_and_mostly_unreadable_folder():
     names = [f"{number}.png" for number in range(6000)]
     for name in names[::20]:
         swatch("red", name)
-    pictures = Dataset(names, np.arange(6000), None, ())
-    splits = split_images(pictures, 10**12)
+    splits = split_images(Dataset(names, np.arange(6000), None, ()), None, 10**12, 0.5)
     assert 0 < len(splits.calibration) < len(splits.choice) < len(splits.confirmation)
 
 

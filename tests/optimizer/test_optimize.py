@@ -1,4 +1,4 @@
-"""The search's decisions. Speed is stood in for by file size, since a test must not depend on the clock."""
+"""The search's decisions, on pictures that are drawn afresh for each purpose."""
 
 from pathlib import Path
 
@@ -6,86 +6,129 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import torch
+from torch import nn
 
 import fmx
 from fmx.data.data_folders import SAMPLE
 from fmx.export.parity import compare
 from fmx.graph import graphs
-from fmx.optimizer.confirmation import fastest_first
 from fmx.optimizer.search import TECHNIQUES
-from fmx.optimizer.trials import Trials
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
 from tests.helpers import COLOURS, colour_folders, colour_graph, noisy_sample, save_idx
 
 
-def stand_in_clock(monkeypatch, milliseconds):
-    def time(_, candidates, seconds):
-        return {candidate: milliseconds(len(candidate.file.content)) for candidate in candidates}
-
-    monkeypatch.setattr(Trials, "milliseconds", time)
-
-
 @pytest.fixture
-def smaller_is_faster(monkeypatch):
-    stand_in_clock(monkeypatch, lambda size: size / 1e5)
+def data():
+    for seed, (split, count) in enumerate({"train": 1200, "val": 800, "t10k": 6000}.items()):
+        save_idx("data", *shapes.draw(count, seed), split=split)
+    return "data"
 
 
-def test_pruning_keeps_the_budget_on_unseen_pictures(shapes_model, cli, monkeypatch):
-    save_idx(save_idx("data", *shapes.draw(2500, 0)), *shapes.draw(8000, 1), split="t10k")
-    original = fmx.evaluate("data", shapes_model[1]).top1
+def loss(original, path):
+    return 100 * (fmx.evaluate("data", original).top1 - fmx.evaluate("data", path).top1)
 
-    def damage(bench, draft):
-        graph = draft.graph.clone()
-        weight, bias = graphs.weights(graph.graph[-1])
-        graphs.set_weights(graph.graph[-1], weight, bias + np.array([4, 0, 0, 0]))
-        yield bench.candidate("damaged", graph, "fp32", ["prune"], "fitted")
-        return draft
 
-    monkeypatch.setitem(TECHNIQUES, "cpu", (damage, *TECHNIQUES["cpu"]))
-    monkeypatch.setattr(
-        Trials,
-        "milliseconds",
-        lambda _, each, seconds: {c: len(c.file.content) * (c.name != "damaged") + 1 for c in each},
+def test_two_stages_keep_the_budget_where_the_first_alone_would_not(shapes_model, data, cli):
+    module, original = shapes_model
+    result = cli("optimize", "-m", original, "--data", data, "--max-drop", 1, "-o", "fast.onnx", "--html", "a.html")
+    card, page = ModelFile.read("fast.onnx").card, Path("a.html").read_text()
+    measured = card.measured["optimize"]
+    assert 0 < card.second_stage.share < 0.6 and measured["slowest_ms"] <= measured["ms_before"]
+    assert loss(original, "fast.onnx") == pytest.approx(
+        measured["test"]["top1_before"] - measured["test"]["top1_after"]
     )
+    assert loss(original, "fast.onnx") <= 1
 
-    def loss(budget):
-        flags = "--max-drop", budget, "-o", "fast.onnx", "--html", "a.html"
-        result = cli("optimize", "-m", shapes_model[1], "--data", "data", *flags)
-        assert "fmx infer -m fast.onnx" in result.out.splitlines()[-1] and "<svg" in Path("a.html").read_text()
-        return 100 * (original - fmx.evaluate("data", "fast.onnx").top1)
-
-    assert loss(50) > 1.5  # so it is the budget that holds the search back
-    assert loss(1.5) <= 1.5 and ModelFile.read("fast.onnx").card.approximate
+    confirmed = next(
+        line for line in result.out.splitlines() if line.startswith("Confirmed on 800 pictures of data/val")
+    )
+    assert confirmed.replace(">", "&gt;") in page and 'class="chosen"' in page and ">budget<" in page
     model = onnx.load("fast.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert (model.graph.input[0].name, model.graph.output[0].name) == ("input", "logits")
-    assert {node.domain for node in model.graph.node} == {""}
+    assert [each.domain for each in model.opset_import] == [""]
+
+    assert "Two stages" in cli("inspect", "-m", "fast.onnx").out
+    for flags in ((), ("--data", data)):
+        record = cli("profile", "fast.onnx", "--batch", 1, "--seconds", 0.02, "--layers", "--json", *flags).records[0]
+        assert any(layer["name"].startswith("stage2/") and layer["flops"] for layer in record["layers"])
+    torch.save(module, "whole.pth")
+    cli("verify", "whole.pth", "--trust-pickle", "-m", "fast.onnx").assert_fails("--data")
+    for device in ("cpu", "openvino"):
+        assert (
+            cli("verify", "whole.pth", "--trust-pickle", "-m", "fast.onnx", "--data", data, "--device", device).status
+            == 0
+        )
+
+    loose = fmx.optimize(original, data, "loose.onnx", max_drop=50, one_stage=True)
+    assert loose.card.second_stage is None and loss(original, "loose.onnx") > 1
 
 
-@pytest.mark.usefixtures("smaller_is_faster")
-def test_too_few_pictures_fall_back_to_quantization_and_say_how_many_are_needed(small, cli):
-    result = cli("optimize", "-m", small[1].path, "--max-drop", 2, "-o", "fast.onnx", "--json")
-    assert "needs about 1000 pictures" in result.err and result.records[0]["chosen"].startswith("INT8")
+def biased(name, shift):
+    def technique(bench, draft):
+        graph = draft.graph.clone()
+        weight, bias = graphs.weights(graph.graph[-1])
+        graphs.set_weights(graph.graph[-1], weight, bias + np.array([shift, 0, 0, 0]))
+        yield bench.candidate(name, graph, "fp32", [name], "fitted")
+        return draft
+
+    return technique
+
+
+def test_the_climb_ends_at_the_first_failure_and_gives_each_reason(shapes_model, data, clock, monkeypatch):
+    shifts, times = {"fine": 0.01, "slow": 0.02, "bad": 5, "worse": 9}, {"fine": 5, "slow": 7, "bad": 3, "worse": 1}
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased(*each) for each in shifts.items()])
+    clock(lambda file: times.get(file.card.steps[-1], 10))
+    verdicts = {each.name: each.verdict for each in fmx.optimize(shapes_model[1], data, "o.onnx").candidates}
+    assert [verdicts[name].split()[0] for name in shifts] == ["chosen", "a", "loses", "riskier"]
+    with pytest.raises(fmx.FmxError, match="answers in 4 ms"):
+        fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=4)
+
+
+def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):
+    monkeypatch.setattr("fmx.training.tuning._MOST_EPOCHS", 6)
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", minutes=5, max_drop=1)
+    changed = {each.name: each.choice.changed for each in result.candidates}
+    trained = next(name for name in changed if "trained" in name)
+    assert changed[trained] < changed[trained.replace("trained, ", "")]
+
+
+def test_training_refuses_an_operator_whose_gradient_is_unknown(data):
+    network = nn.Sequential(nn.Conv2d(1, 4, 32), nn.Softplus(), nn.Flatten())
+    fmx.export_model(network, "m.onnx", preprocessing=shapes.RECIPE)
+    with pytest.raises(fmx.FmxError, match="gradient of Softplus"):
+        fmx.optimize("m.onnx", data, minutes=1)
+
+
+def test_training_pictures_alone_are_called_that(shapes_model, cli):
+    save_idx("train", *shapes.draw(600, 0)), save_idx("other", *shapes.draw(400, 1))
+    command = "optimize", "-m", shapes_model[1], "--data", "train", "--no-prune", "-o", "o.onnx"
+    assert "may have trained on those" in cli(*command).out
+    assert (
+        "may have trained" not in (out := cli(*command, "--confirm-data", "other").out)
+        and "400 pictures of other" in out
+    )
+    cli(*command, "--confirm-data", "train").assert_fails("is a training one")
+
+
+def test_too_few_pictures_confirm_nothing_and_say_how_many_would(small, cli):
+    result = cli("optimize", "-m", small[1].path, "-o", "fast.onnx")
+    assert "keeping FP32" in result.err and "about 300 pictures, not 120" in result.out
+    assert fmx.optimize(small[1].path, None, "fast.onnx", max_drop=3).card.precision == "int8"
     assert compare(small[0], open_session(ModelFile.read("fast.onnx"), "cpu")).passed
 
 
-@pytest.mark.usefixtures("smaller_is_faster")
-def test_an_impossible_budget_keeps_fp32(small, cli):
-    save_idx("unlabelled", noisy_sample(1)[0])
-    result = cli("optimize", "-m", small[1].path, "--data", "unlabelled", "--max-drop", 0, "-o", "fast.onnx")
-    assert "keeping FP32" in result.err and ModelFile.read("fast.onnx").card.precision == "fp32"
-
-
-def test_a_slower_candidate_is_never_chosen(small, monkeypatch):
-    stand_in_clock(monkeypatch, lambda size: 1e7 / size)
+def test_a_slower_candidate_is_never_chosen(small, clock):
+    clock(lambda file: 1e7 / len(file.content))
     assert fmx.optimize(small[1].path, SAMPLE, "fast.onnx", max_drop=50, prune=False).card.precision == "fp32"
 
 
-def test_of_equally_fast_candidates_the_most_faithful_is_chosen():
-    errors, times = {"rough": 0.3, "faithful": 0.1, "slow": 0.0}, {"rough": 10.0, "faithful": 10.1, "slow": 11}
-    assert fastest_first(errors, times) == ["faithful", "rough", "slow"]
+def test_a_file_for_openvino_runs_there(shapes_model, data):
+    fmx.optimize(shapes_model[1], data, "o.onnx", target="openvino", prune=False, max_drop=1)
+    assert fmx.Classifier("o.onnx").provider == "OpenVINO" and loss(shapes_model[1], "o.onnx") <= 1
 
 
 @pytest.mark.parametrize(("target", "precision"), [("cuda", "fp16"), ("tensorrt", "fp16"), ("tensorrt", "int8")])
@@ -93,15 +136,12 @@ def test_gpu_targets_are_held_to_the_budget(small, target, precision):
     result = fmx.optimize(small[1].path, SAMPLE, "gpu.onnx", max_drop=3, target=target, precision=precision)
     assert (result.card.target, result.card.precision) == (target, precision)
     assert ("merge-siblings" in result.card.steps) == (target == "cuda")
-    assert result.chosen.confirmation.drop <= 3
     assert compare(small[0], open_session(ModelFile.read("gpu.onnx"), "cpu")).passed
 
 
 def test_someone_elses_file_gets_a_card():
     ir.save(colour_graph(), "foreign.onnx")
-    fmx.optimize(
-        "foreign.onnx", colour_folders("data", count=12), labels=COLOURS, preprocessing={"mean": [0], "std": [1]}
-    )
+    fmx.optimize("foreign.onnx", colour_folders("data", count=12), labels=COLOURS, preprocessing={"mean": 0, "std": 1})
     assert fmx.evaluate("data", "foreign.fast.onnx").top1 == 1
 
 

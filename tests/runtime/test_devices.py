@@ -42,7 +42,7 @@ def test_auto_falls_back_and_says_so(cli):
 @cpu_wheel_only
 def test_doctor(cli):
     assert [(each["device"], each["works"]) for each in cli("doctor", "--json").records] == [
-        ("cpu", True), ("cuda", False), ("tensorrt", False),
+        ("cpu", True), ("openvino", True), ("cuda", False), ("tensorrt", False),
     ]  # fmt: skip
     text = "g (float[N,1,4,4] x) => (float[N,1,4,4] y) <float[1,1,1,1] w = {2}> { y = Conv(x, w) }"
     assert onnx.load_from_string(ONE_CONVOLUTION).graph == onnx.parser.parse_graph(text)

@@ -15,7 +15,8 @@ from fmx.optimizer.workbench import Proposals, Workbench
 
 _FLOAT_SHARES = (0.04, 0.12, 0.3)  # tuned on timm's ResNet-50 and Inception v3
 _EQUALIZING_BATCHES = 4
-_NEGLIGIBLE = 1 / 20  # of the budget
+_NEGLIGIBLE, _COMFORTABLE = 0.1, 0.3  # of the budget
+_HOPELESS = 10  # percent of the answers changed
 
 
 class Quantizer:
@@ -41,26 +42,28 @@ def balanced(bench: Workbench, graph: ir.Model) -> ir.Model:
 
 
 def int8(bench: Workbench, draft: Draft) -> Proposals:
-    quantizer, tried = Quantizer(bench, draft.graph), []
+    trials, quantizer, tried = bench.trials, Quantizer(bench, draft.graph), []
     for method in RANGE_METHODS:
         tried.append(_built(bench, draft, quantizer, Int8Settings(method)))
         yield tried[-1].candidate
-        if bench.forecast(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget:
+        if trials.risk(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget:
             break
-    best = min(tried, key=lambda each: bench.trials.loss(each.candidate, "choice").logit_error)
+        if not bench.is_faster(tried[0].candidate, draft.candidate):
+            return draft
+    choice = trials.reference("choice")
+    best = safest = min(tried, key=lambda each: choice.logit_error(trials.logits(each.candidate, "choice")))
     if not bench.is_faster(best.candidate, draft.candidate):
         return draft
     assert best.int8 is not None
-    method, one_answer = best.int8.method, 100 / len(bench.trials.splits.confirmation)
-    for share in _FLOAT_SHARES:
-        # A near miss, or too few pictures to tell, is a reason to have a safer candidate ready.
-        if max(bench.forecast(best.candidate), one_answer) <= bench.budget / 2:
+    for share in _FLOAT_SHARES:  # a near miss is a reason to have a safer candidate ready
+        if trials.risk(safest.candidate) <= _COMFORTABLE * bench.budget:
             break
-        safer = _built(bench, draft, quantizer, Int8Settings(method, share))
-        yield safer.candidate
-        if bench.forecast(best.candidate) > bench.budget:
-            best = safer
-    return best if bench.forecast(best.candidate) <= bench.budget else draft
+        safest = _built(bench, draft, quantizer, replace(best.int8, float_share=share))
+        yield safest.candidate
+    # A first stage needs only to be right about the easy pictures.
+    if not bench.one_stage and trials.loss(best.candidate, "choice").changed < _HOPELESS:
+        return best
+    return next((each for each in (best, safest) if bench.forecast(each.candidate) <= bench.budget), draft)
 
 
 def merged_branches(bench: Workbench, draft: Draft) -> Proposals:

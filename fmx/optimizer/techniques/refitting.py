@@ -9,12 +9,14 @@ from fmx.optimizer.techniques.quantization import Quantizer
 from fmx.optimizer.workbench import Workbench
 
 
-def finished(bench: Workbench, draft: Draft, name: str) -> Draft:
+def finished(bench: Workbench, draft: Draft) -> Draft:
     trials, graph, steps = bench.trials, draft.graph, list[str]()
     if draft.int8:
         graph, steps = Quantizer(bench, graph, draft.int8.merge).quantized(draft.int8)
-    wanted = trials.logits(draft.candidate, "calibration")
+    wanted = trials.logits(trials.original, "calibration")
     graph = with_refitted_classifier(graph, bench.tensors(trials.splits.calibration), wanted, trials.threads)
     precision: Precision = "int8" if draft.int8 else "fp32"
-    candidate = bench.candidate(f"{name}, {precision.upper()}", graph, precision, [*draft.steps, *steps], "fitted")
+    candidate = bench.candidate(
+        ", ".join([*draft.names, precision.upper()]), graph, precision, [*draft.steps, *steps], "fitted"
+    )
     return replace(draft, candidate=candidate)

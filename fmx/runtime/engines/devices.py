@@ -5,7 +5,7 @@ from fmx.core.progress import log
 from fmx.runtime.engines.session import DeviceError, Session
 from fmx.runtime.model_file import ModelFile
 
-DEVICES = ("cpu", "cuda", "tensorrt")
+DEVICES = ("cpu", "openvino", "cuda", "tensorrt")
 
 
 def open_session(
@@ -26,6 +26,10 @@ def open_session(
 
 
 def _engine(device: str) -> type[Session]:
+    if device == "openvino":
+        from fmx.runtime.engines.openvino import OpenVinoSession
+
+        return OpenVinoSession
     from fmx.runtime.engines.onnx_runtime.session import OnnxRuntimeSession
 
     return OnnxRuntimeSession

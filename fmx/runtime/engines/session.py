@@ -39,6 +39,7 @@ class Session(ABC):
 
     provider: str
     largest_batch: int | None = None
+    runs_callers_in_parallel = True
 
     def __init__(
         self, model: ModelFile, device: str, threads: int | None = None, nhwc: bool | None = None, exact: bool = False

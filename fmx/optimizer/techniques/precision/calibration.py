@@ -98,6 +98,8 @@ def observe(
     activations = {graphs.name_of(value): Activation(value in mixed) for value in (*model.graph.inputs, *values)}
     for batch in batches:
         for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
+            if array.ndim == 2 and len(array) % len(batch) == 0:  # a transformer's tokens are its positions
+                array = array.reshape(len(batch), -1, array.shape[1]).transpose(0, 2, 1)
             is_batch = array.ndim > 1 and len(array) == len(batch)
             activations[name].add(array.reshape(*array.shape[:2], -1) if is_batch else array.reshape(1, 1, -1))
     return activations

@@ -62,6 +62,10 @@ def quantize(
     if not nodes:
         return model
     options: dict[str, object] = {"TensorQuantOverrides": overrides}
+    linear_outputs = [layer.outputs[0] for layer in layers if layer.op_type != "Conv"]
+    if all(fused_output(value) is value for value in linear_outputs):
+        # What follows a transformer's linear layers runs in float, so their outputs need no rounding.
+        options["OpTypesToExcludeOutputQuantization"] = ["Gemm", "MatMul"]
     if tensorrt:  # it wants Q/DQ on inputs only, and fuses each output with what follows
         options |= {"ActivationSymmetric": True, "QuantizeBias": False}
         options |= {"OpTypesToExcludeOutputQuantization": ["Conv", "Gemm", "MatMul"]}

@@ -1,6 +1,6 @@
 """Refitting a pruned network, layer by layer, from its own inputs to the original's outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ from fmx.optimizer.techniques.pruning.survey import MAX_UNKNOWNS, NOISE, Survey
 from fmx.optimizer.techniques.pruning.taps import thin
 
 _RELU_ROUNDS = 4
+_RIDGES = (1e-5, 1e-3, 0.01, 0.1, 0.3, 1.0, 3.0, 30.0)
 
 
 def refit(
@@ -60,17 +61,35 @@ def with_refitted_classifier(
         features = Probe(model, [graphs.operand(node)], threads=threads)
         rows = np.concatenate([each for batch in batches for each in features(batch).values()])
         wanted = logits[:, -len(graphs.weights(node)[0]) :]  # one score for two classes is the second's logit
-        _fit(node, rows, wanted, noise=1e-6)  # these rows have their rounding noise already
+        _correct(node, rows, wanted)
     return model
 
 
-def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float = 0.0, noise: float = NOISE) -> None:
+def _correct(node: ir.Node, rows: np.ndarray, targets: np.ndarray) -> None:
+    """Fit what the layer gets wrong, with the ridge that does best on a fifth of the rows when those are left out."""
+    weight, bias = graphs.weights(node)
+    errors, kept = targets - (rows @ weight.T + bias), len(rows) * 4 // 5
+
+    def fitted(count: int, ridges: Sequence[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        mean, offset = rows[:count].mean(axis=0), errors[:count].mean(axis=0)
+        centred = rows[:count] - mean
+        gram, cross = centred.T @ centred, centred.T @ (errors[:count] - offset)
+        for change in (solve(damped(gram, ridge), cross) for ridge in ridges):
+            yield change, offset - mean @ change
+
+    misses = [np.square(rows[kept:] @ change + shift - errors[kept:]).mean() for change, shift in fitted(kept, _RIDGES)]
+    if min(misses) < np.square(errors[kept:]).mean():
+        change, shift = next(fitted(len(rows), [_RIDGES[np.argmin(misses)]]))
+        graphs.set_weights(node, weight + change.T, bias + shift)
+
+
+def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float) -> None:
     """Solve a ridge regression. Where rows are scarce, it leans on the weights that the layer has now."""
     mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     rows -= mean
     gram, scarcity = rows.T @ rows, 0.02 * (rows.shape[1] / len(rows)) ** 2
     pull = scarcity * np.trace(gram) / len(gram)
-    gram = damped(gram, noise + scarcity)
+    gram = damped(gram, NOISE + scarcity)
     if worth and node.op_type == "Conv":
         kept = thin(node, gram, rows.T @ targets, worth)
         rows, mean, gram = rows.take(kept, axis=1), mean[kept], gram[np.ix_(kept, kept)]

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
-from fmx.optimizer.trials import BATCH
+from fmx.optimizer.pictures import BATCH
 
 _ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000  # tuned on the GoogLeNets
 _FRONTIER_BYTES = 900_000_000

@@ -1,7 +1,8 @@
-"""The pruning technique: homing in on the greatest speedup that the confirmation can be expected to pass."""
+"""The pruning technique: choosing how far to go."""
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,10 +11,9 @@ from fmx.graph.channels import map_channels
 from fmx.graph.layer_table import total_flops
 from fmx.graph.passes import fast_stem
 from fmx.graph.simplification import run_passes
-from fmx.optimizer.budget import images_to_confirm
 from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.trials import CALIBRATION_SHARE, CHOICE_SHARE
+from fmx.optimizer.techniques.two_stages import promised_ms
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
 from fmx.profiler.layers import profile_layers
 from fmx.runtime.engines.devices import open_session
@@ -24,6 +24,8 @@ _AIMS = (1.15, 0.9, 0.6)  # shares of the budget: forecasts are noisy, so the co
 _NEAR = 0.1  # of the budget
 _CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _CLOSE_SHARE = 0.8
+_GENTLE_SPEEDUP, _MOST_STRENGTHS = 1.35, 4  # the first for a network that is shrunk already; tuned on flowers
+_FEWEST_PICTURES = 256
 
 
 def prune(bench: Workbench, draft: Draft) -> Proposals:
@@ -34,32 +36,65 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
     model, trials = draft.graph.clone(), bench.trials
     # The stem is thinned in the form in which it will run.
     steps = [report.name for report in run_passes(model, (fast_stem.rewrite,) if draft.int8 else ()) if report.applied]
-    channels, needed = map_channels(model), images_to_confirm(bench.budget)
+    channels = map_channels(model)
     if not channels.prunable:
         log.info("not pruning: no layer's channels can be removed safely")
         return draft
-    if len(trials.splits.confirmation) < needed:
-        total = math.ceil(needed / (1 - CALIBRATION_SHARE - CHOICE_SHARE) / 100) * 100 + 100
-        log.warning(f"not pruning: confirming a loss under {bench.budget:g} points needs about {total} pictures")
+    if len(trials.splits.calibration) < _FEWEST_PICTURES:
+        log.info(f"not pruning: that needs {_FEWEST_PICTURES} pictures to calibrate on")
         return draft
     margins = trials.scoring.margins(trials.logits(draft.candidate, "calibration"))
-    batches = list(bench.tensors(trials.splits.calibration.select(close_calls(margins, trials.splits.in_memory))))
+    batches = list(
+        bench.tensors(
+            trials.splits.calibration.select(
+                close_calls(margins, trials.splits.for_pruning(total_flops(model), bench.range_batches[0][0].nbytes))
+            )
+        )
+    )
     pruner = Pruner(model, channels, batches, _layer_times(draft.candidate, batches[0][:1]), trials.threads)
     greatest = min(_GREATEST_SPEEDUP, pruner.greatest_speedup)
+
+    drafts = {1.0: draft}  # by speedup
+
+    def pruned(speedup: float) -> Candidate:
+        graph = pruner.prune(speedup)
+        share = f"{total_flops(graph) / total_flops(draft.graph):.1%}"
+        cut = draft.changed(graph, *steps, f"prune ({share} of FLOPs kept)", name=f"pruned to {share}")
+        drafts[speedup] = finished(bench, cut)
+        return drafts[speedup].candidate
+
+    if bench.one_stage:
+        yield from _up_to_the_budget(bench, pruned, greatest)
+    else:
+        yield from _while_it_pays(bench, draft, pruned, greatest)
+    return drafts[max(drafts)]  # it lost too much to pay, which training can make up for
+
+
+def _while_it_pays(
+    bench: Workbench, draft: Draft, pruned: Callable[[float], Candidate], greatest: float
+) -> Iterator[Candidate]:
+    """A first stage may lose more than the budget, until it passes on so many pictures that the whole is slower."""
+    singles, speedup = list(draft.earlier), _GENTLE_SPEEDUP if draft.names else _FIRST_SPEEDUP
+    best = promised_ms(bench, draft.candidate, singles)
+    for _ in range(_MOST_STRENGTHS if greatest > WORTHWHILE else 0):
+        singles.append(pruned(min(speedup, greatest)))
+        yield singles[-1]
+        promised = promised_ms(bench, singles[-1], singles)
+        if promised * WORTHWHILE > best or speedup >= greatest:
+            return
+        best, speedup = promised, speedup * _LONGEST_STEP
+
+
+def _up_to_the_budget(bench: Workbench, pruned: Callable[[float], Candidate], greatest: float) -> Iterator[Candidate]:
     charges: dict[float, float] = {}  # by speedup
     for aim in (0.0, *_AIMS):
         wanted = aim * bench.budget
         speedup = min(speedup_for(wanted, charges), greatest)
         is_tried = any(abs(math.log(speedup / tried)) < math.log(WORTHWHILE) for tried in charges)
         has_fallback = aim < 1 and any(abs(each - wanted) < _NEAR * bench.budget for each in charges.values())
-        if speedup < WORTHWHILE or is_tried or has_fallback:
-            continue
-        graph = pruner.prune(speedup)
-        share = f"{total_flops(graph) / total_flops(draft.graph):.1%} of FLOPs"
-        pruned = finished(bench, draft.changed(graph, *steps, f"prune ({share} kept)"), share)
-        yield pruned.candidate
-        charges[speedup] = bench.forecast(pruned.candidate)
-    return draft
+        if speedup >= WORTHWHILE and not is_tried and not has_fallback:
+            yield (candidate := pruned(speedup))
+            charges[speedup] = bench.forecast(candidate)
 
 
 def close_calls(margins: np.ndarray, count: int) -> np.ndarray:

@@ -1,0 +1,61 @@
+"""The headline: networks that were fine-tuned on photos, through `fmx optimize`, beside OpenVINO at its best."""
+
+import json
+import time
+
+import numpy as np
+
+from benchmarks import subjects
+from benchmarks.engines import Fmx, OpenVino, calibration_pictures, mean_milliseconds, timed_pictures
+from benchmarks.processes import seconds_and_megabytes
+from fmx.runtime.model_file import ModelFile
+
+
+def run(settings):
+    rows = []
+    for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")):
+        name = checkpoint.stem
+        arguments = "export", checkpoint, "--arch", f"timm:{name}", "--data", settings.flowers
+        model = subjects.built(settings.work / f"flowers-{name.partition('.')[0]}.onnx", *arguments)
+        for target in ("cpu",) if name.startswith("resnet") else ("cpu", "openvino"):
+            rows.append({"Model": name.partition(".")[0], "Target": target, **compare(model, target, settings)})
+    return rows
+
+
+def optimized(model, target, data):
+    """Return the file, and the seconds and megabytes that its search took."""
+    path, cost = model.with_suffix(f".{target}.onnx"), model.with_suffix(f".{target}.json")
+    if not cost.exists():
+        command = [*subjects.FMX, "optimize", "-m", model, "--data", data, "--target", target, "-o", path]
+        with path.with_suffix(".log").open("w") as log:
+            cost.write_text(json.dumps(seconds_and_megabytes(command, log)))
+    return path, *json.loads(cost.read_text())
+
+
+def compare(model, target, settings):
+    path, seconds, megabytes = optimized(model, target, settings.flowers)
+    card = ModelFile.read(path).card
+    pictures = timed_pictures(settings.flowers, card.preprocessing)
+    peers = {"INT8": OpenVino(model, calibration_pictures(settings.flowers, model)), "default": OpenVino(model)}
+    engines = {"fmx": Fmx(path, target), **peers}
+    single, batched = (mean_milliseconds(engines, dict.fromkeys(engines, pictures), size) for size in (1, 16))
+    best, test = min(peers, key=single.get), card.measured["optimize"]["test"]
+    return {
+        "OpenVINO's best": f"{single[best]:.2f} ms, {best}",
+        "Speed, batch 1": f"{single[best] / single['fmx']:.2f}x",
+        "Speed, batch 16": f"{min(map(batched.get, peers)) / batched['fmx']:.2f}x",
+        "Slowest picture": f"{single[best] / slowest_milliseconds(Fmx(path, target), pictures):.2f}x",
+        "Top-1": f"{test['top1_before']:.1f}% to {test['top1_after']:.1f}%",
+        "Search": f"{seconds / 60:.1f} min, {megabytes / 1000:.1f} GB",
+    }
+
+
+def slowest_milliseconds(engine, pictures):
+    """Each picture's median over several passes, so that the machine's own hiccups do not count."""
+    way, passes = engine.ways(pictures[:1].shape)[0], np.empty((5, len(pictures)))
+    for times in passes:
+        for number, picture in enumerate(pictures[:, None]):
+            started = time.perf_counter()
+            way(picture)
+            times[number] = time.perf_counter() - started
+    return 1000 * np.median(passes, axis=0).max()

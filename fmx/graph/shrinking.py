@@ -1,0 +1,94 @@
+"""Making a network work at a smaller size, behind a Resize at its input."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+from PIL import Image
+
+from fmx.graph import graphs
+from fmx.graph.passes.runner import Decline
+from fmx.graph.probe import Probe
+
+Size = tuple[int, int]
+
+_MOST_CLASS_TOKENS = 8  # with any registers
+
+
+def size_step(model: ir.Model) -> int:
+    """Return what a working size must be a multiple of: a transformer's patch, or what keeps a stem's sizes even."""
+    stem = next((node for node in model.graph if graphs.is_op(node, "Conv") and graphs.has_weights(node)), None)
+    return max(4, int(graphs.window(stem)[1].max())) if stem else 4
+
+
+def shrunk(model: ir.Model, size: Size) -> ir.Model:
+    """Return a copy with the same input. Raises Decline where the size is built into the weights or the graph."""
+    model = model.clone()
+    graph, source = model.graph, model.graph.inputs[0]
+    channels, *old_size = graphs.sizes(source)
+    _drop_row_averages(model)
+    _fit_tokens(model, (old_size[0], old_size[1]), size)
+    readers = list(source.uses())
+    smaller = _resized(graph, source, size)
+    for use in readers:
+        use.node.replace_input_with(use.idx, smaller)
+    graphs.forget_shapes(model)
+    try:
+        Probe(graphs.tidy(model), list(graph.outputs))(np.zeros((2, channels, *old_size), np.float32))
+    except Exception as error:  # from shape inference or ONNX Runtime
+        raise Decline("the network takes only one size") from error
+    return model
+
+
+def _resized(graph: ir.Graph, source: ir.Value, size: Size) -> ir.Value:
+    _, height, width = graphs.sizes(source)
+    # Sizes are rounded down, so a scale must not fall just short.
+    scales = np.array([1, 1, (size[0] + 1e-3) / height, (size[1] + 1e-3) / width], np.float32)
+    inputs = [source, None, graphs.new_constant(graph, "shrink.scales", scales)]
+    return graphs.insert(graph[0], "Resize", inputs, "shrink", mode="linear")
+
+
+def _drop_row_averages(model: ir.Model) -> None:
+    """`global_pooling` writes a large picture's width into these. A smaller picture can do without them."""
+    for node in model.graph:
+        is_global = graphs.is_op(graphs.sole_consumer(node.outputs[0]), "GlobalAveragePool")
+        if graphs.is_op(node, "AveragePool") and is_global and graphs.sizes(node.outputs[0])[2:] == (1,):
+            node.outputs[0].replace_all_uses_with(graphs.operand(node))
+
+
+def _fit_tokens(model: ir.Model, old_size: Size, size: Size) -> None:
+    """Interpolate a transformer's position embeddings, and write the new number of tokens into its shapes."""
+    patch = size_step(model)
+    old_grid, grid = ((each[0] // patch, each[1] // patch) for each in (old_size, size))
+    patches, counts = math.prod(old_grid), {}
+    for node, index, array in _constants(model, "Add"):
+        if array.ndim == 3 and len(array) == 1 and 0 <= (extra := array.shape[1] - patches) <= _MOST_CLASS_TOKENS:
+            by_patch = array[0, extra:].reshape(*old_grid, -1)
+            rows, columns = (_interpolation(before, after) for before, after in zip(old_grid, grid, strict=True))
+            resampled = np.einsum("ay,bx,yxc->abc", rows, columns, by_patch, optimize=True).reshape(
+                1, -1, array.shape[2]
+            )
+            positions = np.concatenate([array[:, :extra], resampled], axis=1)
+            node.replace_input_with(index, graphs.new_constant(model.graph, f"{node.name}.positions", positions))
+            counts = {
+                patches + more: math.prod(grid) + more
+                for more in range(_MOST_CLASS_TOKENS + 1)
+                if more <= max(2, extra)
+            }
+    for node, index, array in _constants(model, "Reshape", "Expand", "Concat") if counts else ():
+        if array.dtype == np.int64 and array.ndim == 1 and counts.keys() & set(array.tolist()):
+            shape = np.array([counts.get(each, each) for each in array.tolist()], np.int64)
+            node.replace_input_with(index, graphs.new_constant(model.graph, f"{node.name}.shape", shape))
+
+
+def _constants(model: ir.Model, *op_types: str) -> list[tuple[ir.Node, int, np.ndarray]]:
+    nodes = [node for node in model.graph if graphs.is_op(node, *op_types)]
+    arrays = [(node, index, graphs.constant(node, index)) for node in nodes for index in range(len(node.inputs))]
+    return [(node, index, array) for node, index, array in arrays if array is not None]
+
+
+def _interpolation(before: int, after: int) -> np.ndarray:
+    """Return the matrix that resamples one axis."""
+    return np.asarray(
+        Image.fromarray(np.eye(before, dtype=np.float32)).resize((before, after), Image.Resampling.BICUBIC)
+    )

@@ -1,0 +1,40 @@
+"""`--minutes`: training the cut-down graph on the original's outputs, and on the labels where there are any."""
+
+import numpy as np
+
+from fmx.core.progress import log
+from fmx.data.datasets import Dataset
+from fmx.optimizer.candidates import Draft
+from fmx.optimizer.techniques.refitting import finished
+from fmx.optimizer.workbench import Proposals, Workbench
+from fmx.runtime.bulk_settings import default_plan
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.parallel_sessions import SessionPool
+
+_FAITHFUL = 0.5  # points: a quantized teacher that is forecast to lose less stands in for the original
+
+
+def train(bench: Workbench, draft: Draft) -> Proposals:
+    if not bench.minutes:
+        return draft
+    if not draft.names:
+        log.info("not training: nothing could be cut from this network")
+        return draft
+    from fmx.graph.trainable import TrainableGraph  # these load PyTorch
+    from fmx.training.tuning import tune_network
+
+    trials, recipe = bench.trials, bench.card.preprocessing
+    assert recipe is not None
+    faithful = [each for each in draft.earlier if each.departure != "fitted" and trials.risk(each) < _FAITHFUL]
+    session = open_session(min(faithful or [draft.earlier[0]], key=trials.ms).file, trials.device, trials.threads)
+    pool = SessionPool(session, default_plan(session))
+
+    def teacher(_: Dataset, images: np.ndarray) -> np.ndarray:
+        outputs = pool.map(pool.run, np.array_split(images, min(len(images), 2 * pool.workers)))
+        return trials.scoring.logits(np.concatenate(list(outputs)))
+
+    network = TrainableGraph(draft.graph)
+    tune_network(network, recipe, trials.splits.for_training, teacher, trials.scoring, bench.minutes, trials.threads)
+    trained = finished(bench, draft.changed(network.trained(), f"train ({bench.minutes:g} minutes)", name="trained"))
+    yield trained.candidate
+    return trained

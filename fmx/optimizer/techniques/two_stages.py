@@ -1,0 +1,79 @@
+"""Two stages in one file: a cheap network answers, and close calls go on to a faithful one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from fmx.core.card import SecondStage
+from fmx.graph.staging import staged
+from fmx.optimizer.candidates import Candidate, Draft, Stages
+from fmx.optimizer.workbench import Proposals, Workbench
+
+# The shares of the choice pictures that go on. Each step costs a few percent of the time.
+_SHARES = 0.5 * 0.87 ** np.arange(34)
+
+
+def plans(bench: Workbench, draft: Draft) -> Proposals:
+    """Propose the most promising first stage, at every margin, before its best second stage and its safest."""
+    trials, singles = bench.trials, draft.earlier
+    if bench.one_stage:
+        return draft
+    trials.retime([trials.original, *singles])
+    hopeful = [plan for first in singles if (plan := quickest_plan(bench, first, singles))]
+    if hopeful and (best := min(hopeful, key=trials.ms).stages):
+        safest = min(_second_stages(bench, best.first, singles), key=trials.risk)
+        for second in dict.fromkeys([safest, best.second]):
+            yield from _at_each_margin(bench, best.first, second)
+    return draft
+
+
+def quickest_plan(bench: Workbench, first: Candidate, singles: Sequence[Candidate]) -> Candidate | None:
+    """Return the fastest plan with this first stage that is forecast to keep the budget."""
+    every = (plan for second in _second_stages(bench, first, singles) for plan in _at_each_margin(bench, first, second))
+    return min((plan for plan in every if bench.forecast(plan) <= bench.budget), key=bench.trials.ms, default=None)
+
+
+def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candidate]) -> float:
+    """Return the time that a candidate leads to within the budget, alone or as a first stage."""
+    if bench.forecast(candidate) <= bench.budget:
+        return bench.trials.ms(candidate)
+    plan = None if bench.one_stage else quickest_plan(bench, candidate, singles)
+    return bench.trials.ms(plan) if plan else float("inf")
+
+
+def built(bench: Workbench, plan: Candidate) -> Candidate:
+    """Make the file of a plan."""
+    stages = plan.stages
+    assert stages is not None and stages.first.graph is not None and stages.second.graph is not None
+    graph = staged(stages.first.graph, stages.second.graph, stages.margin, bench.trials.scoring)
+    cards = [card for each in (stages.first, stages.second) if (card := each.file.card)]
+    own = [", ".join(card.steps[len(bench.card.steps) :]) for card in cards]
+    share = bench.trials.passed_on(stages.first, stages.margin, "confirmation")
+    card = structs.replace(bench.card, second_stage=SecondStage(margin=stages.margin, share=share))
+    precision = "int8" if any(each.precision == "int8" for each in cards) else "fp32"
+    steps = [f"first stage [{own[0]}]", f"second stage [{own[1]}]"]
+    return replace(bench, card=card).candidate(plan.name, graph, precision, steps, "fitted")  # type: ignore[arg-type]
+
+
+def _second_stages(bench: Workbench, first: Candidate, singles: Sequence[Candidate]) -> list[Candidate]:
+    trials = bench.trials
+    return [
+        second
+        for second in singles
+        if trials.ms(first) < trials.ms(second)
+        and bench.forecast(second) <= bench.budget
+        and trials.slowest_ms(_plan(first, second, 0.0)) <= bench.latency_bound
+    ]
+
+
+def _at_each_margin(bench: Workbench, first: Candidate, second: Candidate) -> Iterator[Candidate]:
+    margins = bench.trials.scoring.margins(bench.trials.logits(first, "choice"))
+    for margin in dict.fromkeys(np.quantile(margins, _SHARES).astype(np.float32).tolist()):
+        yield _plan(first, second, margin)
+
+
+def _plan(first: Candidate, second: Candidate, margin: float) -> Candidate:
+    name = f"{first.name}; under a lead of {margin:.2f}, {second.name}"
+    return Candidate(name, first.file, "fitted", stages=Stages(first, second, margin))

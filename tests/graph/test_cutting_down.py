@@ -1,0 +1,85 @@
+"""Smaller sizes, two stages and training, each against PyTorch or plain NumPy."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from torch import nn
+
+import fmx
+from fmx.core.card import Card, Preprocessing, SecondStage
+from fmx.graph.packing import pack
+from fmx.graph.passes.runner import Decline
+from fmx.graph.shrinking import shrunk
+from fmx.graph.staging import staged
+from fmx.graph.trainable import TrainableGraph
+from fmx.optimizer.standard_form import standardised
+from fmx.optimizer.techniques.precision.calibration import observe
+from fmx.optimizer.techniques.precision.int8 import quantize
+from fmx.runtime.engines.devices import open_session
+from fmx.runtime.model_file import ModelFile
+from fmx.runtime.scoring import Scoring
+from fmx.runtime.stages import with_stand_ins
+from tests.helpers import graph, run
+
+X = torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+
+def exported(network):
+    fmx.export_model(network, "m.onnx", preprocessing={"size": 64, "mean": (0, 0, 0), "std": 1})
+    return standardised(ModelFile.read("m.onnx"))
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
+def test_a_shrunk_graph_equals_pytorch_at_that_size_and_replays(name):
+    torch.manual_seed(0)
+    network = timm.create_model(name, num_classes=5, **({"img_size": 64} if "vit" in name else {})).eval()
+    model, card = exported(network)
+    small = shrunk(model, (48, 48))
+    if "vit" in name:
+        network.set_input_size(48)
+        int8 = pack(quantize(small, observe(small, [X.numpy()], 1), "min-max"), card, "int8.onnx")
+        kinds = [kernel.kind for kernel in open_session(int8, "cpu").kernels(X.numpy())]
+        assert (
+            kinds.count("QGemm") + kinds.count("MatMulIntegerToFloat") == 4 * len(network.blocks) and "Erf" not in kinds
+        )
+    expected = network(nn.functional.interpolate(X, 48, mode="bilinear")).detach().numpy()
+    trainable = TrainableGraph(small)
+    for actual in (run(small, X.numpy())[0], trainable(X).detach(), run(trainable.trained(), X.numpy())[0]):
+        np.testing.assert_allclose(actual, expected, atol=0.01 * np.abs(expected).max())
+
+
+def test_a_size_that_is_built_into_the_weights_is_declined():
+    with pytest.raises(Decline):
+        shrunk(exported(nn.Sequential(nn.Conv2d(3, 2, 8, 8), nn.Flatten(), nn.Linear(128, 3)))[0], (48, 48))
+
+
+def linear(classes, seed):
+    return graph(
+        f"(float[N,3,2,2] x) => (float[N,{classes}] y)",
+        "f = Flatten(x) y = Gemm<transB=1>(f, w)",
+        seed,
+        w=(classes, 12),
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "openvino"])
+@pytest.mark.parametrize(("classes", "task"), [(4, "single-label"), (1, "single-label"), (3, "multi-label")])
+def test_only_close_calls_reach_the_second_stage(classes, task, device):
+    first, second, scoring = linear(classes, 0), linear(classes, 1), Scoring(task)
+    batch = np.random.default_rng(0).normal(size=(24, 3, 2, 2)).astype(np.float32)
+    quick, careful = run(first, batch)[0], run(second, batch)[0]
+    is_close = scoring.margins(scoring.logits(quick)) < 0.5
+    session = open_session(pack(staged(first, second, 0.5, scoring), Card(), "m.onnx"), device, exact=True)
+    assert 0 < is_close.sum() < len(batch)
+    for rows in (slice(None), is_close, ~is_close):
+        np.testing.assert_allclose(
+            session.run(batch[rows]), np.where(is_close[:, None], careful, quick)[rows], atol=1e-5
+        )
+
+
+def test_stand_ins_go_on_as_often_as_real_pictures_did():
+    card = Card(preprocessing=Preprocessing(channels=3, size=(2, 2)), second_stage=SecondStage(margin=99, share=0.25))
+    timed, inputs = with_stand_ins(pack(staged(linear(4, 0), linear(4, 1), 99, Scoring()), card, "m.onnx"))
+    went_on = np.isclose(open_session(timed).run(inputs), run(linear(4, 1), inputs)[0], atol=1e-5).all(axis=1)
+    assert went_on.mean() == 0.25

@@ -10,6 +10,7 @@ from fmx.core.files import write_atomically
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SUITES = (
     "flowers",
+    "memorisation",
     "export",
     "googlenet",
     "bundled",
@@ -22,7 +23,13 @@ SUITES = (
     "soak",
     "gpu",
 )
-NEEDS = {"flowers": "flowers", "googlenet": "checkpoint", "zoo": "photos", "requests": "photos"}
+NEEDS = {
+    "flowers": "fine_tuned",
+    "memorisation": "fine_tuned",
+    "googlenet": "checkpoint",
+    "zoo": "photos",
+    "requests": "photos",
+}
 
 
 @click.command()
@@ -41,7 +48,7 @@ def main(suites, **settings):
     missing = {suite: option for suite, option in NEEDS.items() if not settings[option]}
     for suite in suites or [name for name in SUITES[:-1] if name not in missing]:
         if suite in missing:
-            raise click.UsageError(f"{suite} needs --{missing[suite]}")
+            raise click.UsageError(f"{suite} needs --{missing[suite].replace('_', '-')}")
         rows = import_module(f"benchmarks.{suite}").run(SimpleNamespace(**settings))
         lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
         table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

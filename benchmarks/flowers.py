@@ -10,41 +10,53 @@ from benchmarks.engines import Fmx, OpenVino, calibration_pictures, mean_millise
 from benchmarks.processes import seconds_and_megabytes
 from fmx.runtime.model_file import ModelFile
 
+# By default, none.
+OPTIONS = {
+    "resnet18": ["", "--minutes 10 --max-drop 1"],
+    "mobilenetv3_large_100": ["--target openvino"],
+    "vit_tiny_patch16_224": ["", "--target openvino"],
+}
+
+
+def exports(settings):
+    for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")):
+        name = checkpoint.stem.partition(".")[0]
+        arguments = "export", checkpoint, "--arch", f"timm:{checkpoint.stem}", "--data", settings.flowers
+        yield name, subjects.built(settings.work / f"flowers-{name}.onnx", *arguments)
+
 
 def run(settings):
-    rows = []
-    for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")):
-        name = checkpoint.stem
-        arguments = "export", checkpoint, "--arch", f"timm:{name}", "--data", settings.flowers
-        model = subjects.built(settings.work / f"flowers-{name.partition('.')[0]}.onnx", *arguments)
-        for target in ("cpu",) if name.startswith("resnet") else ("cpu", "openvino"):
-            rows.append({"Model": name.partition(".")[0], "Target": target, **compare(model, target, settings)})
-    return rows
+    return [
+        {"Model": name, "Options": options, **compare(model, options, settings)}
+        for name, model in exports(settings)
+        for options in OPTIONS.get(name, [""])
+    ]
 
 
-def optimized(model, target, data):
+def optimized(model, options, data):
     """Return the file, and the seconds and megabytes that its search took."""
-    path, cost = model.with_suffix(f".{target}.onnx"), model.with_suffix(f".{target}.json")
+    path = model.with_suffix(f".{options.split()[1] if options else 'cpu'}.onnx")
+    cost = path.with_suffix(".json")
     if not cost.exists():
-        command = [*subjects.FMX, "optimize", "-m", model, "--data", data, "--target", target, "-o", path]
+        command = [*subjects.FMX, "optimize", "-m", model, "--data", data, *options.split(), "-o", path]
         with path.with_suffix(".log").open("w") as log:
             cost.write_text(json.dumps(seconds_and_megabytes(command, log)))
     return path, *json.loads(cost.read_text())
 
 
-def compare(model, target, settings):
-    path, seconds, megabytes = optimized(model, target, settings.flowers)
+def compare(model, options, settings):
+    path, seconds, megabytes = optimized(model, options, settings.flowers)
     card = ModelFile.read(path).card
     pictures = timed_pictures(settings.flowers, card.preprocessing)
     peers = {"INT8": OpenVino(model, calibration_pictures(settings.flowers, model)), "default": OpenVino(model)}
-    engines = {"fmx": Fmx(path, target), **peers}
+    engines = {"fmx": Fmx(path, card.target), **peers}
     single, batched = (mean_milliseconds(engines, dict.fromkeys(engines, pictures), size) for size in (1, 16))
     best, test = min(peers, key=single.get), card.measured["optimize"]["test"]
     return {
         "OpenVINO's best": f"{single[best]:.2f} ms, {best}",
         "Speed, batch 1": f"{single[best] / single['fmx']:.2f}x",
         "Speed, batch 16": f"{min(map(batched.get, peers)) / batched['fmx']:.2f}x",
-        "Slowest picture": f"{single[best] / slowest_milliseconds(Fmx(path, target), pictures):.2f}x",
+        "Slowest picture": f"{single[best] / slowest_milliseconds(Fmx(path, card.target), pictures):.2f}x",
         "Top-1": f"{test['top1_before']:.1f}% to {test['top1_after']:.1f}%",
         "Search": f"{seconds / 60:.1f} min, {megabytes / 1000:.1f} GB",
     }

@@ -9,7 +9,7 @@ import click
 
 from fmx.cli import doctor, evaluate, export, infer, inspect, optimize, profile, serve, train
 from fmx.cli.output import NoteHandler, note
-from fmx.cli.process import admit_large_pictures
+from fmx.cli.process import admit_large_pictures, collect_garbage_less_often
 from fmx.core.errors import FmxError, first_line
 from fmx.core.extras import explain_missing_extra
 from fmx.core.progress import log
@@ -70,5 +70,6 @@ def _terminate(*_: object) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    collect_garbage_less_often()
     admit_large_pictures()
     sys.exit(run())

@@ -1,10 +1,16 @@
 """Settings for the whole process. The command line owns its process; a library call may not touch these."""
 
 import ctypes
+import gc
 import platform
 import warnings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def collect_garbage_less_often() -> None:
+    """At Python 3.11's default, loading NumPy and Pillow sets off many collections that find nothing."""
+    gc.set_threshold(20_000)
 
 
 def admit_large_pictures() -> None:

@@ -21,7 +21,7 @@ Background = Callable[[Image.Image], int]  # the grey level to put behind an RGB
 
 MAX_PIXELS = 256_000_000
 MAX_SIDE = 65_535  # as in JPEG; every row costs memory, however thin the picture
-# EPS is left out because Pillow hands it to Ghostscript.
+# The first four need none of Pillow's rarer decoders, which take long to load. EPS would be handed to Ghostscript.
 _FORMATS = ("PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 SUFFIXES = frozenset((
@@ -117,7 +117,6 @@ def _open(file: IO[bytes]) -> Image.Image:
         return JpegImagePlugin.JpegImageFile(file)
     if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start:
         return _open_heif(file)
-    Image.preinit()  # loading the rarer decoders too would add a third to the time of a one-picture run
     return Image.open(file, formats=_FORMATS)
 
 
@@ -137,17 +136,10 @@ def _open_heif(file: IO[bytes]) -> Image.Image:
 
 
 def _scale_transparent_colour(image: Image.Image) -> None:
-    """Pillow scales a PNG's samples to 8 bits, but can leave its transparent colour at the file's depth."""
+    """Pillow scales a 16-bit colour PNG's samples to 8 bits, but leaves its transparent colour at the file's depth."""
     key = image.info.get("transparency")
-    if key is None or image.format != "PNG":
-        return
-    raw_mode = image.tile[0].args  # type: ignore[attr-defined]
-    if raw_mode == "RGB;16B":
+    if key is not None and image.format == "PNG" and image.tile[0].args == "RGB;16B":  # type: ignore[attr-defined]
         image.info["transparency"] = tuple(value >> 8 for value in key)
-    elif raw_mode in ("L;2", "L;4"):
-        step = 85 if raw_mode == "L;2" else 17
-        if key < step:  # recent versions have scaled it already
-            image.info["transparency"] = key * step
 
 
 def _flatten(image: Image.Image, mode: str | None, background: Background) -> Image.Image:

@@ -88,7 +88,7 @@ def _export_script(module: nn.Module, example: tuple[Tensor]) -> ir.Model:
 
 def _name_nodes(model: ir.Model, module: nn.Module) -> None:
     leaves = {name for name, layer in module.named_modules() if name and not list(layer.children())}
-    norms = {name for name, layer in module.named_modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
+    norms = {name for name, layer in module.named_modules() if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)}
     scopes = [
         ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1] for node in model.graph
     ]

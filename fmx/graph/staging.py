@@ -8,8 +8,11 @@ from fmx.runtime.scoring import Scoring
 from fmx.runtime.stages import MARGIN_NAME, SECOND_STAGE
 
 
-def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring) -> ir.Model:
-    """Both give logits from the same input. A picture goes on if the first's answer leads by less than `margin`."""
+def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring, whole_batch: bool = False) -> ir.Model:
+    """Both give logits from the same input. A picture goes on if the first's answer leads by less than `margin`.
+
+    With `whole_batch`, the second runs on all of a batch that has a close call, so that no shape depends on the pictures.
+    """
     model, later = first.clone(), second.clone()
     graph, source, quick = model.graph, model.graph.inputs[0], model.graph.outputs[0]
     quick.name = "first_logits"
@@ -18,13 +21,18 @@ def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring) -
     is_needed = _add(graph, "Less", [_add(graph, "ReduceMin", [leads], keepdims=0), limit])
 
     careful = ir.Graph([], [], nodes=[], name="second stage")
-    close = _add(careful, "NonZero", [_add(careful, "Less", [leads, limit], "each")])
-    rows = _add(careful, "Gather", [close, _constant(careful, "first_axis", 0)], "rows")
-    pictures = _add(careful, "Gather", [source, rows], "pictures")
-    pictures.shape, pictures.type = ir.Shape(["close_calls", *graphs.sizes(source)]), source.type
-    answers = _move(later, careful, pictures)
-    places = _add(careful, "Unsqueeze", [rows, _constant(careful, "last_axis", [1])])
-    careful.outputs.append(_add(careful, "ScatterND", [quick, places, answers]))
+    is_close = _add(careful, "Less", [leads, limit], "each")
+    if whole_batch:
+        careful.outputs.append(_add(careful, "Where", [is_close, _move(later, careful, source), quick]))
+    else:
+        rows = _add(
+            careful, "Gather", [_add(careful, "NonZero", [is_close]), _constant(careful, "first_axis", 0)], "rows"
+        )
+        pictures = _add(careful, "Gather", [source, rows], "pictures")
+        pictures.shape, pictures.type = ir.Shape(["close_calls", *graphs.sizes(source)]), source.type
+        answers = _move(later, careful, pictures)
+        places = _add(careful, "Unsqueeze", [rows, _constant(careful, "last_axis", [1])])
+        careful.outputs.append(_add(careful, "ScatterND", [quick, places, answers]))
     untouched = ir.Graph([], [], nodes=[], name="first stage alone")
     untouched.outputs.append(_add(untouched, "Identity", [quick]))
 

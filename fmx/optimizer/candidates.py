@@ -25,6 +25,7 @@ class Stages:
     first: Candidate
     second: Candidate
     margin: float
+    always: Candidate | None = None  # their file, made to pass every picture on, if it has been built to be timed
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ _CHANCE_CHANGES = 0.5  # percent of the answers, by which a built file may diffe
 def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple[Optimization, ModelFile]:
     trials, splits = bench.trials, bench.trials.splits
     if trials.is_target:
-        trials.retime([trials.original, *(each for each in candidates if not each.stages)])
+        files = (each.stages.always if each.stages else each for each in candidates)
+        trials.retime([trials.original, *dict.fromkeys(filter(None, files))])
     outcome = climb(candidates, bench)
     plan = outcome.chosen
     if bench.max_latency and trials.slowest_ms(plan) > bench.max_latency:
@@ -35,7 +36,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
         raise FmxError("the file of two stages does not answer as its stages do; pass --one-stage")
     if plan.stages:
-        trials.retime([trials.original, final])
+        trials.retime([final])
     if plan is candidates[0]:
         log.warning(
             f"nothing else is confirmed within {bench.budget:g} points on {confirmed.images} pictures; keeping FP32"

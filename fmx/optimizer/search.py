@@ -25,7 +25,7 @@ from fmx.optimizer.conclusion import conclude
 from fmx.optimizer.pictures import gather_pictures
 from fmx.optimizer.results import Optimization
 from fmx.optimizer.standard_form import standardised
-from fmx.optimizer.techniques import gpu_precision, quantization, resolution, training, two_stages
+from fmx.optimizer.techniques import blocks, gpu_precision, quantization, resolution, training, two_stages
 from fmx.optimizer.techniques.pruning.strengths import prune
 from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Technique, Workbench
@@ -39,6 +39,7 @@ _ON_A_CPU = (
     quantization.int8,
     quantization.merged_branches,
     resolution.smaller_sizes,
+    blocks.drop_blocks,
     prune,
     training.train,
     two_stages.plans,

@@ -74,13 +74,15 @@ class Trials:
         """Return the mean time for one picture."""
         if stages := candidate.stages:
             share = self.passed_on(stages.first, stages.margin, purpose)
-            return self.ms(stages.first) + _GATE_MS + share * self.ms(stages.second)
+            return (1 - share) * (self.ms(stages.first) + _GATE_MS) + share * self.slowest_ms(candidate)
         if candidate not in self._ms:
             self._ms |= self.time([candidate], seconds=0.6)
         return self._ms[candidate]
 
     def slowest_ms(self, candidate: Candidate) -> float:
         stages = candidate.stages
+        if stages and stages.always:
+            return self.ms(stages.always)
         return self.ms(stages.first) + _GATE_MS + self.ms(stages.second) if stages else self.ms(candidate)
 
     def retime(self, candidates: Sequence[Candidate]) -> None:
@@ -92,7 +94,7 @@ class Trials:
         runs: dict[Candidate, tuple[Callable[[], object], int]] = {}
         for each in candidates:
             run, card = open_session(each.file, self._device_of(each), self.threads).run, each.file.card
-            if card and card.second_stage and card.preprocessing:
+            if card and card.second_stage and card.second_stage.share < 1 and card.preprocessing:
                 pictures = self.splits.confirmation.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing)
                 runs[each] = partial(_run_each, run, pictures), len(pictures)
             else:

@@ -26,7 +26,7 @@ def impatient_protocol(patience_seconds: float) -> type[asyncio.Protocol]:
             self._watchdog.cancel()
             super().connection_lost(exc)
 
-        def data_received(self, data: Any) -> None:  # its type differs between uvicorn's releases
+        def data_received(self, data: bytes | memoryview) -> None:
             if self._head is not None:
                 data = self._head + bytes(data)
                 end = data.find(_END_OF_HEADERS, max(0, len(self._head) - len(_END_OF_HEADERS)))

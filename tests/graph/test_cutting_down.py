@@ -14,13 +14,14 @@ from fmx.graph.shrinking import shrunk
 from fmx.graph.staging import staged
 from fmx.graph.trainable import TrainableGraph
 from fmx.optimizer.standard_form import standardised
+from fmx.optimizer.techniques.blocks import residual_branches, without
 from fmx.optimizer.techniques.precision.calibration import observe
 from fmx.optimizer.techniques.precision.int8 import quantize
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.scoring import Scoring
 from fmx.runtime.stages import with_stand_ins
-from tests.helpers import graph, run
+from tests.helpers import graph, operators, run
 
 X = torch.rand(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
@@ -63,14 +64,15 @@ def linear(classes, seed):
     )
 
 
+@pytest.mark.parametrize("whole_batch", [False, True])
 @pytest.mark.parametrize("device", ["cpu", "openvino"])
 @pytest.mark.parametrize(("classes", "task"), [(4, "single-label"), (1, "single-label"), (3, "multi-label")])
-def test_only_close_calls_reach_the_second_stage(classes, task, device):
+def test_only_close_calls_reach_the_second_stage(classes, task, device, whole_batch):
     first, second, scoring = linear(classes, 0), linear(classes, 1), Scoring(task)
     batch = np.random.default_rng(0).normal(size=(24, 3, 2, 2)).astype(np.float32)
     quick, careful = run(first, batch)[0], run(second, batch)[0]
     is_close = scoring.margins(scoring.logits(quick)) < 0.5
-    session = open_session(pack(staged(first, second, 0.5, scoring), Card(), "m.onnx"), device, exact=True)
+    session = open_session(pack(staged(first, second, 0.5, scoring, whole_batch), Card(), "m.onnx"), device, exact=True)
     assert 0 < is_close.sum() < len(batch)
     for rows in (slice(None), is_close, ~is_close):
         np.testing.assert_allclose(
@@ -83,3 +85,17 @@ def test_stand_ins_go_on_as_often_as_real_pictures_did():
     timed, inputs = with_stand_ins(pack(staged(linear(4, 0), linear(4, 1), 99, Scoring()), card, "m.onnx"))
     went_on = np.isclose(open_session(timed).run(inputs), run(linear(4, 1), inputs)[0], atol=1e-5).all(axis=1)
     assert went_on.mean() == 0.25
+
+
+def test_a_residual_branch_is_dropped_and_a_projection_is_not():
+    body = "a = Conv(x, w) r = Relu(a) b = Conv(r, v) s = Add(b, r) t = Relu(s)"
+    body += " c = Conv(t, v) d = Conv(t, v) y = Add(c, d)"
+    weight = np.random.default_rng(0).normal(size=(4, 4, 1, 1)).astype(np.float32)
+    model, expected = (
+        graph("(float[N,3,64,64] x) => (float[N,4,64,64] y)", text, w=(4, 3, 1, 1), v=weight)
+        for text in (body, body.replace("Add(b, r)", "Identity(r)"))
+    )
+    assert residual_branches(model) == {"s.layer": 0}
+    dropped = without(model, ["s.layer"], {})
+    assert operators(dropped) == ["Conv", "Relu", "Conv", "Conv", "Add"]
+    np.testing.assert_allclose(run(dropped, X.numpy())[0], run(expected, X.numpy())[0], atol=1e-5)

@@ -34,5 +34,6 @@ def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
         yield drafts[-1].candidate
         if bench.trials.loss(drafts[-1].candidate, "choice").changed > _HOPELESS:
             break
+    bench.trials.retime([each.candidate for each in drafts])
     singles = [*draft.earlier, *(each.candidate for each in drafts[1:])]
     return min(drafts, key=lambda each: promised_ms(bench, each.candidate, singles))

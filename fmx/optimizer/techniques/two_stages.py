@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from fmx.core.card import SecondStage
+from fmx.core.card import Precision, SecondStage
 from fmx.graph.staging import staged
 from fmx.optimizer.candidates import Candidate, Draft, Stages
 from fmx.optimizer.workbench import Proposals, Workbench
 
 # The shares of the choice pictures that go on. Each step costs a few percent of the time.
-_SHARES = 0.5 * 0.87 ** np.arange(34)
+_SHARES = 0.5 * 0.93 ** np.arange(64)
+_ANY_LEAD = 1e30
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
@@ -25,7 +26,8 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     if hopeful and (best := min(hopeful, key=trials.ms).stages):
         safest = min(_second_stages(bench, best.first, singles), key=trials.risk)
         for second in dict.fromkeys([safest, best.second]):
-            yield from _at_each_margin(bench, best.first, second)
+            always = built(bench, _plan(best.first, second, _ANY_LEAD))
+            yield from _at_each_margin(bench, best.first, second, always)
     return draft
 
 
@@ -47,14 +49,15 @@ def built(bench: Workbench, plan: Candidate) -> Candidate:
     """Make the file of a plan."""
     stages = plan.stages
     assert stages is not None and stages.first.graph is not None and stages.second.graph is not None
-    graph = staged(stages.first.graph, stages.second.graph, stages.margin, bench.trials.scoring)
+    whole_batch = bench.card.target == "openvino"  # it runs one picture at a time, and is slow on a shape that varies
+    graph = staged(stages.first.graph, stages.second.graph, stages.margin, bench.trials.scoring, whole_batch)
     cards = [card for each in (stages.first, stages.second) if (card := each.file.card)]
     own = [", ".join(card.steps[len(bench.card.steps) :]) for card in cards]
-    share = bench.trials.passed_on(stages.first, stages.margin, "confirmation")
+    share = 1.0 if stages.margin == _ANY_LEAD else bench.trials.passed_on(stages.first, stages.margin, "confirmation")
     card = structs.replace(bench.card, second_stage=SecondStage(margin=stages.margin, share=share))
-    precision = "int8" if any(each.precision == "int8" for each in cards) else "fp32"
+    precision: Precision = "int8" if any(each.precision == "int8" for each in cards) else "fp32"
     steps = [f"first stage [{own[0]}]", f"second stage [{own[1]}]"]
-    return replace(bench, card=card).candidate(plan.name, graph, precision, steps, "fitted")  # type: ignore[arg-type]
+    return replace(bench, card=card).candidate(plan.name, graph, precision, steps, "fitted")
 
 
 def _second_stages(bench: Workbench, first: Candidate, singles: Sequence[Candidate]) -> list[Candidate]:
@@ -68,12 +71,14 @@ def _second_stages(bench: Workbench, first: Candidate, singles: Sequence[Candida
     ]
 
 
-def _at_each_margin(bench: Workbench, first: Candidate, second: Candidate) -> Iterator[Candidate]:
+def _at_each_margin(
+    bench: Workbench, first: Candidate, second: Candidate, always: Candidate | None = None
+) -> Iterator[Candidate]:
     margins = bench.trials.scoring.margins(bench.trials.logits(first, "choice"))
     for margin in dict.fromkeys(np.quantile(margins, _SHARES).astype(np.float32).tolist()):
-        yield _plan(first, second, margin)
+        yield _plan(first, second, margin, always)
 
 
-def _plan(first: Candidate, second: Candidate, margin: float) -> Candidate:
+def _plan(first: Candidate, second: Candidate, margin: float, always: Candidate | None = None) -> Candidate:
     name = f"{first.name}; under a lead of {margin:.2f}, {second.name}"
-    return Candidate(name, first.file, "fitted", stages=Stages(first, second, margin))
+    return Candidate(name, first.file, "fitted", stages=Stages(first, second, margin, always))

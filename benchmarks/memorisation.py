@@ -23,7 +23,7 @@ def compare(model, data):
         pictures = pictures.matched_to(card).shuffled().select(slice(PICTURES))
         reference = Reference(original.pool.outputs(pictures), pictures.targets, original.scoring, trained_on=True)
         logits = smaller.pool.outputs(pictures)
-        figures.append((reference.loss(logits), reference.risk(logits)))
+        figures.append((reference.loss(logits), reference.risk(reference.lead_errors(logits))))
     (seen, seen_risk), (unseen, unseen_risk) = figures
     return {
         "Top-1, training": f"{seen.original_top1:.1f}%",

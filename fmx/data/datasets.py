@@ -15,6 +15,7 @@ from fmx.data.labels import FASHION_MNIST, numbered, whole_number
 from fmx.data.preprocess import decode, prepare, to_tensor
 
 _REFEREED_PICTURES = 100
+_REMEMBERED_BYTES = 450_000_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Dataset:
     targets: np.ndarray | None  # per row: an index into `classes` or, for tags, a truth value for each class
     classes: tuple[str, ...]
     origin: str = "the data"  # for messages
+    memory: dict[tuple[int, Preprocessing], np.ndarray] | None = None  # fitted pictures, shared by every view
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,15 +54,25 @@ class Dataset:
     def shuffled(self, seed: int = 0) -> "Dataset":
         return self.select(np.random.default_rng(seed).permutation(len(self)))
 
+    def remembering(self) -> "Dataset":
+        """Return the same pictures, for work that reads them many times: as many as fit are decoded only once."""
+        return replace(self, memory={})
+
+    def pixels(self, position: int, recipe: Preprocessing) -> np.ndarray:
+        key, memory = (int(self.rows[position]), recipe), self.memory
+        if memory is not None and key in memory:
+            return memory[key]
+        try:
+            pixels = prepare(self.picture(position), recipe).pixels
+        except ImageError as error:
+            raise FmxError(f"{self.name(position)}: {error}") from error
+        if memory is not None and len(memory) * pixels.nbytes < _REMEMBERED_BYTES:
+            memory[key] = pixels
+        return pixels
+
     def tensor(self, recipe: Preprocessing) -> np.ndarray:
         """Return the whole view as one batch."""
-        pixels = []
-        for position in range(len(self)):
-            try:
-                pixels.append(prepare(self.picture(position), recipe).pixels)
-            except ImageError as error:
-                raise FmxError(f"{self.name(position)}: {error}") from error
-        return to_tensor(pixels, recipe)
+        return to_tensor([self.pixels(position, recipe) for position in range(len(self))], recipe)
 
     def readable(self) -> "Dataset":
         """Leave out the pictures that cannot be read, which would otherwise end a long run midway."""

@@ -177,6 +177,11 @@ def tidy(model: ir.Model) -> ir.Model:
     return model
 
 
+def up_to(model: ir.Model, value: ir.Value) -> ir.Model:
+    """Return a copy of the part that computes `value`."""
+    return ir.Model(ir.convenience.extract(model.graph, list(model.graph.inputs), [value]), ir_version=model.ir_version)
+
+
 def forget_shapes(model: ir.Model) -> None:
     for node in model.graph:
         for value in node.outputs:

@@ -6,6 +6,7 @@ from functools import reduce
 import onnx_ir as ir
 
 from fmx.graph import graphs
+from fmx.graph.operators import operator_of
 from fmx.runtime.model_file import Block, Layer
 
 _PLUMBING = ("QuantizeLinear", "DequantizeLinear", "Cast")
@@ -43,14 +44,14 @@ def flops(node: ir.Node) -> int:
     if graphs.is_op(node, "Conv", "ConvTranspose"):
         values = graphs.sizes(output if node.op_type == "Conv" else source)
         return 2 * math.prod(values) * math.prod(graphs.sizes(weight))
-    return 2 * _rows_per_picture(source) * math.prod(graphs.sizes(output)) * math.prod(graphs.sizes(source)[-1:])
+    return 2 * rows_per_picture(source) * math.prod(graphs.sizes(output)) * math.prod(graphs.sizes(source)[-1:])
 
 
-def _rows_per_picture(value: ir.Value) -> int:
+def rows_per_picture(value: ir.Value) -> int:
     """A transformer folds its tokens into the batch before each linear layer."""
     node = value.producer()
-    if node and graphs.is_op(node, *_PLUMBING):
-        return _rows_per_picture(graphs.operand(node))
+    if node and (graphs.is_op(node, "Gemm", *_PLUMBING) or operator_of(node).is_elementwise):
+        return rows_per_picture(next((each for each in graphs.operands(node) if each.producer()), graphs.operand(node)))
     if node is None or not graphs.is_op(node, "Reshape") or not all(graphs.sizes(value)):
         return 1
     return max(1, math.prod(graphs.sizes(graphs.operand(node))) // math.prod(graphs.sizes(value)))

@@ -10,6 +10,7 @@ import onnx_ir as ir
 class Operator:
     replay: str = ""  # a PyTorch function that takes the same inputs, or else a builder in replay.py
     keeps_channels: bool = False  # each output channel comes from the same input channel alone
+    is_elementwise: bool = False
     commutes_with_scaling: bool = False  # scaling an input channel up scales that output channel alike
     is_monotonic: bool = False  # elementwise and never decreasing, so it commutes with Concat, Split and MaxPool
     int8: Literal["moves bytes", "has a kernel"] | None = None  # among operators without weights
@@ -20,26 +21,33 @@ OPERATORS = {
     "Gemm": Operator(replay="gemm"),
     "MatMul": Operator(replay="torch.matmul"),
     "BatchNormalization": Operator(replay="batch_norm"),
-    "Add": Operator(replay="torch.add", int8="has a kernel"),
-    "Sub": Operator(replay="torch.sub"),
-    "Mul": Operator(replay="torch.mul"),
-    "Div": Operator(replay="torch.div"),
-    "Pow": Operator(replay="torch.pow"),
-    "Sqrt": Operator(replay="torch.sqrt"),
-    "Exp": Operator(replay="torch.exp"),
-    "Neg": Operator(replay="torch.neg"),
-    "Identity": Operator(replay="torch.clone", keeps_channels=True),
+    "Add": Operator(replay="torch.add", is_elementwise=True, int8="has a kernel"),
+    "Sub": Operator(replay="torch.sub", is_elementwise=True),
+    "Mul": Operator(replay="torch.mul", is_elementwise=True),
+    "Div": Operator(replay="torch.div", is_elementwise=True),
+    "Pow": Operator(replay="torch.pow", is_elementwise=True),
+    "Sqrt": Operator(replay="torch.sqrt", is_elementwise=True),
+    "Exp": Operator(replay="torch.exp", is_elementwise=True),
+    "Neg": Operator(replay="torch.neg", is_elementwise=True),
+    "Identity": Operator(replay="torch.clone", is_elementwise=True, keeps_channels=True),
     "Relu": Operator(
-        replay="torch.relu", keeps_channels=True, commutes_with_scaling=True, is_monotonic=True, int8="has a kernel"
+        replay="torch.relu",
+        is_elementwise=True,
+        keeps_channels=True,
+        commutes_with_scaling=True,
+        is_monotonic=True,
+        int8="has a kernel",
     ),
-    "Clip": Operator(replay="torch.clamp", keeps_channels=True, is_monotonic=True, int8="has a kernel"),
-    "Sigmoid": Operator(replay="torch.sigmoid", keeps_channels=True, is_monotonic=True),
-    "Tanh": Operator(replay="torch.tanh", keeps_channels=True, is_monotonic=True),
-    "LeakyRelu": Operator(replay="leaky_relu", keeps_channels=True, commutes_with_scaling=True),
-    "Elu": Operator(replay="elu", keeps_channels=True),
-    "Erf": Operator(replay="torch.erf", keeps_channels=True),
-    "HardSwish": Operator(replay="torch.nn.functional.hardswish", keeps_channels=True),
-    "HardSigmoid": Operator(replay="hard_sigmoid", keeps_channels=True),
+    "Clip": Operator(
+        replay="torch.clamp", is_elementwise=True, keeps_channels=True, is_monotonic=True, int8="has a kernel"
+    ),
+    "Sigmoid": Operator(replay="torch.sigmoid", is_elementwise=True, keeps_channels=True, is_monotonic=True),
+    "Tanh": Operator(replay="torch.tanh", is_elementwise=True, keeps_channels=True, is_monotonic=True),
+    "LeakyRelu": Operator(replay="leaky_relu", is_elementwise=True, keeps_channels=True, commutes_with_scaling=True),
+    "Elu": Operator(replay="elu", is_elementwise=True, keeps_channels=True),
+    "Erf": Operator(replay="torch.erf", is_elementwise=True, keeps_channels=True),
+    "HardSwish": Operator(replay="torch.nn.functional.hardswish", is_elementwise=True, keeps_channels=True),
+    "HardSigmoid": Operator(replay="hard_sigmoid", is_elementwise=True, keeps_channels=True),
     "Softmax": Operator(replay="softmax"),
     "MaxPool": Operator(replay="windowed", keeps_channels=True, commutes_with_scaling=True, int8="moves bytes"),
     "AveragePool": Operator(replay="windowed", keeps_channels=True, commutes_with_scaling=True, int8="has a kernel"),

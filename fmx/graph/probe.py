@@ -31,6 +31,13 @@ class Probe:
         return dict(zip(self._outputs, results, strict=True))
 
 
+def by_channel(values: np.ndarray, pictures: int, channels: int) -> np.ndarray:
+    """Return a view of pictures, channels and positions. A transformer folds its tokens into the batch."""
+    if values.shape[1:] == (channels,):
+        return values.reshape(pictures, -1, channels).transpose(0, 2, 1)
+    return values.reshape(pictures, channels, -1)
+
+
 def sample_positions(values: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """From an array of pictures, channels and positions, return `count` rows of channels for each picture."""
     positions = rng.permutation(values.shape[2])[:count]

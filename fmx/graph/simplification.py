@@ -10,6 +10,7 @@ from fmx.graph.passes import (
     activation_after_pool,
     activation_before_split,
     activation_to_branches,
+    flat_activations,
     flatten_concats,
     fusable_gelu,
     global_pooling,
@@ -30,6 +31,7 @@ PLAIN_BRANCHES = (
     activation_to_branches.rewrite,
     linear_weights.rewrite,
     fusable_gelu.rewrite,
+    flat_activations.rewrite,
 )
 PASSES: dict[Target, tuple[Rewrite, ...]] = {
     "cpu": (*_EVERYWHERE, *_FEWER_ACTIVATIONS),

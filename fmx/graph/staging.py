@@ -11,7 +11,7 @@ from fmx.runtime.stages import MARGIN_NAME, SECOND_STAGE
 def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring, whole_batch: bool = False) -> ir.Model:
     """Both give logits from the same input. A picture goes on if the first's answer leads by less than `margin`.
 
-    With `whole_batch`, the second runs on all of a batch that has a close call, so that no shape depends on the pictures.
+    With `whole_batch`, the second runs on all of a batch with a close call, so that no shape depends on the pictures.
     """
     model, later = first.clone(), second.clone()
     graph, source, quick = model.graph, model.graph.inputs[0], model.graph.outputs[0]

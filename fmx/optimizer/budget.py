@@ -69,7 +69,7 @@ class Reference:
 
     def __init__(self, logits: np.ndarray, targets: np.ndarray | None, scoring: Scoring, trained_on: bool) -> None:
         self._logits, self._targets, self._scoring = logits, targets, scoring
-        self._answers = scoring.answers(logits)
+        self._answers, self._leads = scoring.answers(logits), scoring.margins(logits)
         self._sharpness = 1.0 if targets is None else self._fitted_sharpness(targets)
         self._sure = scoring.probabilities(self._sharpness * logits)
         right = self._chance_of(self._answers) if targets is None else agree(self._answers, targets)
@@ -96,20 +96,24 @@ class Reference:
             **{name: float(value) for name, value in counted.items()},
         )
 
-    def risk(self, logits: np.ndarray, margin: float = 0.0) -> float:
+    def lead_errors(self, logits: np.ndarray) -> np.ndarray:
+        """Return, in order, how far a candidate moves the lead of the original's answer, on the closest third."""
+        shifts, rows = self._finite(logits) - self._logits, np.arange(len(logits))
+        if self._scoring.is_multi_label:
+            errors = shifts[rows, np.abs(self._logits).argmin(axis=1)]
+        else:
+            second, first = np.argpartition(self._logits, -2, axis=1)[:, -2:].T
+            errors = shifts[rows, first] - shifts[rows, second]
+        return np.sort(np.abs(errors[np.argsort(self._leads)[: max(1, len(logits) // 3)]]))
+
+    def risk(self, errors: np.ndarray, margin: float = 0.0) -> float:
         """Forecast the loss from answers that lead by more than `margin`, smoothly enough to rank candidates by.
 
-        Each picture's lead is tried against the errors of all the closest third, not only against its own.
+        Each picture's lead is tried against all the `lead_errors`, which may come from other pictures.
         """
-        leads = self._scoring.margins(self._logits)
-        closer = np.argsort(leads)[: max(1, len(leads) // 3)]
-        errors = np.sort(np.abs(self._lead_errors(self._finite(logits))[closer]))
-        overturned = (1 - np.searchsorted(errors, leads + margin, side="right") / len(errors)) / 2
-        costs = 1.0 if self._targets is None else np.tanh(self._sharpness * leads / 2)
+        overturned = (1 - np.searchsorted(errors, self._leads + margin, side="right") / len(errors)) / 2
+        costs = 1.0 if self._targets is None else np.tanh(self._sharpness * self._leads / 2)
         return 100 * float(np.mean(costs * overturned))
-
-    def logit_error(self, logits: np.ndarray) -> float:
-        return float(np.sqrt(np.mean(np.square(self._lead_errors(self._finite(logits))))))
 
     def hardest_hit_class(self, logits: np.ndarray) -> tuple[int, float] | None:
         """Return the class that bears most of the loss, and its own drop, if it does so beyond chance."""
@@ -126,14 +130,6 @@ class Reference:
     def _finite(self, logits: np.ndarray) -> np.ndarray:
         """NaN is a wrong answer."""
         return np.where(np.isfinite(logits).all(1, keepdims=True), logits, -self._logits)
-
-    def _lead_errors(self, logits: np.ndarray) -> np.ndarray:
-        """Return the change in the lead of the original's answer over its runner-up, or in its closest tag."""
-        shifts, rows = logits - self._logits, np.arange(len(logits))
-        if self._scoring.is_multi_label:
-            return shifts[rows, np.abs(self._logits).argmin(axis=1)]
-        second, first = np.argpartition(self._logits, -2, axis=1)[:, -2:].T
-        return shifts[rows, first] - shifts[rows, second]
 
     def _chance_of(self, answers: np.ndarray, sure: np.ndarray | None = None) -> np.ndarray:
         sure = self._sure if sure is None else sure

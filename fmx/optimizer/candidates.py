@@ -44,6 +44,7 @@ class Draft:
     steps: tuple[str, ...] = ()
     int8: Int8Settings | None = None
     names: tuple[str, ...] = ()  # of what was cut down
+    whole: ir.Model | None = None  # the graph before its branches were dropped, if any were
     earlier: tuple[Candidate, ...] = ()  # every candidate so far
 
     def changed(self, graph: ir.Model, *steps: str, name: str | None = None) -> "Draft":

@@ -22,7 +22,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     trials, splits = bench.trials, bench.trials.splits
     if trials.is_target:
         files = (each.stages.always if each.stages else each for each in candidates)
-        trials.retime([trials.original, *dict.fromkeys(filter(None, files))])
+        trials.time_afresh([trials.original, *dict.fromkeys(filter(None, files))])
     outcome = climb(candidates, bench)
     plan = outcome.chosen
     if bench.max_latency and trials.slowest_ms(plan) > bench.max_latency:
@@ -47,7 +47,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     def judged(each: Candidate) -> Judged:
         return Judged(
             name=each.name,
-            ms=trials.ms(final if each is plan else each, "confirmation") if trials.is_target else None,
+            ms=trials.ms(final if each is plan else each) if trials.is_target else None,
             slowest_ms=trials.slowest_ms(each) if trials.is_target else None,
             choice=trials.loss(each, "choice"),
             expected_drop=trials.risk(each),
@@ -105,7 +105,7 @@ def _advice(candidates: list[Candidate], outcome: Climb, bench: Workbench) -> li
         f"{MORE_PICTURES} times the pictures to confirm on": outcome.with_more_pictures,
     }
     for offer, candidate in offers.items() if trials.is_target and len(outcome.losses) > 1 else ():
-        gain = trials.ms(outcome.chosen, "confirmation") / trials.ms(candidate, "confirmation")
+        gain = trials.ms(outcome.chosen) / trials.ms(candidate)
         advice.append(
             f"With {offer}, these candidates would be {f'{gain - 1:.0%}' if gain > WORTHWHILE else 'no'} faster."
         )

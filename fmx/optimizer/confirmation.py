@@ -32,9 +32,9 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
     losses = {plain: trials.loss(plain, "confirmation")}
 
     def objection(rung: Candidate, budget: float, spared: float = 0.0) -> str | None:
-        # Training pictures can only understate a loss, so they can rule a candidate out, however the others fall.
-        if (least := trials.risk(rung)) > budget:
-            return f"loses {least:.2f} points even on training pictures"
+        # A lucky sample must not admit what the forecast rules out.
+        if (forecast := trials.risk(rung)) > budget:
+            return f"forecast to lose {forecast:.2f} points"
         losses[rung] = trials.loss(rung, "confirmation")
         return f"charged {losses[rung].charge:.2f} points" if losses[rung].charge - spared > budget else None
 

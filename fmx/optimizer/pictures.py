@@ -19,6 +19,7 @@ BATCH, MIN_IMAGES = 8, 32
 _CALIBRATION, _CHOICE, _CONFIRMATION = (14e12, 256, 4096), (6e12, 400, 2000), (16e12, 2500, 20_000)
 _PRUNING = (2.7e12, 256, 2048)
 _PRUNING_BYTES, _MOST_FOR_TRAINING = 450_000_000, 50_000
+_TIMED = 512
 _SHARES = {"with others to confirm on": (0.75, 0.25), "alone": (0.2, 0.2)}  # of the training pictures
 
 
@@ -30,6 +31,11 @@ class Splits:
     spare: Dataset  # the training pictures that no set had room for
     is_held_out: bool  # whether the model never trained on the confirmation pictures
     test: Dataset | None = None
+
+    @property
+    def timing(self) -> Dataset:
+        """How many pictures are close calls must be seen on ones that the model has not learned."""
+        return self.confirmation.select(slice(_TIMED))
 
     @property
     def for_training(self) -> Dataset:
@@ -75,7 +81,7 @@ def gather_pictures(
         held_out = None
 
     def matched(pictures: Dataset) -> Dataset:
-        return pictures.matched_to(original.card, original.answers)
+        return pictures.matched_to(original.card, original.answers).remembering()
 
     test = matched(test).readable() if test and test.targets is not None else None
     return split_images(matched(training), matched(held_out) if held_out else None, flops, budget, test)

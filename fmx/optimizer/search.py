@@ -25,7 +25,7 @@ from fmx.optimizer.conclusion import conclude
 from fmx.optimizer.pictures import gather_pictures
 from fmx.optimizer.results import Optimization
 from fmx.optimizer.standard_form import standardised
-from fmx.optimizer.techniques import blocks, gpu_precision, quantization, resolution, training, two_stages
+from fmx.optimizer.techniques import attention, blocks, gpu_precision, quantization, resolution, training, two_stages
 from fmx.optimizer.techniques.pruning.strengths import prune
 from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Technique, Workbench
@@ -36,8 +36,10 @@ from fmx.runtime.engines.session import GPU_DEVICES, DeviceError
 from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
 
 _ON_A_CPU = (
+    attention.lean_attention,
     quantization.int8,
     quantization.merged_branches,
+    attention.merged_tokens,
     resolution.smaller_sizes,
     blocks.drop_blocks,
     prune,

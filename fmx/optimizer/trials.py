@@ -19,7 +19,7 @@ from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.scoring import Scoring
 from fmx.runtime.timing import take_turns
 
-Purpose = Literal["calibration", "choice", "confirmation", "test"]
+Purpose = Literal["calibration", "choice", "timing", "confirmation", "test"]
 
 _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on an AMD EPYC
 _TIMED_PICTURES = 256
@@ -45,6 +45,8 @@ class Trials:
         if stages := candidate.stages:
             first, second = self.logits(stages.first, purpose), self.logits(stages.second, purpose)
             return np.where(self.scoring.margins(first)[:, None] < stages.margin, second, first)
+        if purpose == "timing" and len(self.splits.timing) == len(self.splits.confirmation):
+            purpose = "confirmation"
         if (candidate, purpose) not in self._logits:
             outputs = self.run(candidate.file, getattr(self.splits, purpose), self._device_of(candidate))
             self._logits[candidate, purpose] = self.scoring.logits(outputs)
@@ -52,7 +54,7 @@ class Trials:
 
     def reference(self, purpose: Purpose) -> Reference:
         if purpose not in self._references:
-            trained_on = purpose != "test" and not (purpose == "confirmation" and self.splits.is_held_out)
+            trained_on = purpose in ("calibration", "choice") or (purpose != "test" and not self.splits.is_held_out)
             logits, targets = self.logits(self.original, purpose), getattr(self.splits, purpose).targets
             self._references[purpose] = Reference(logits, targets, self.scoring, trained_on)
         return self._references[purpose]
@@ -61,22 +63,22 @@ class Trials:
         return self.reference(purpose).loss(self.logits(candidate, purpose))
 
     def risk(self, candidate: Candidate) -> float:
-        """Forecast the loss from the choice pictures."""
-        if stages := candidate.stages:
-            accepted = self.reference("choice").risk(self.logits(stages.first, "choice"), stages.margin)
-            return accepted + self.risk(stages.second)
-        return self.reference("choice").risk(self.logits(candidate, "choice"))
+        """Forecast the loss, from the errors on the choice pictures, and the original's leads on unseen ones."""
+        first, margin = (candidate.stages.first, candidate.stages.margin) if candidate.stages else (candidate, 0.0)
+        errors = self.reference("choice").lead_errors(self.logits(first, "choice"))
+        own = self.reference("confirmation").risk(errors, margin)
+        return own + self.risk(candidate.stages.second) if candidate.stages else own
 
-    def passed_on(self, first: Candidate, margin: float, purpose: Purpose = "choice") -> float:
-        return float(np.mean(self.scoring.margins(self.logits(first, purpose)) < margin))
+    def passed_on(self, first: Candidate, margin: float) -> float:
+        return float(np.mean(self.scoring.margins(self.logits(first, "timing")) < margin))
 
-    def ms(self, candidate: Candidate, purpose: Purpose = "choice") -> float:
+    def ms(self, candidate: Candidate) -> float:
         """Return the mean time for one picture."""
         if stages := candidate.stages:
-            share = self.passed_on(stages.first, stages.margin, purpose)
+            share = self.passed_on(stages.first, stages.margin)
             return (1 - share) * (self.ms(stages.first) + _GATE_MS) + share * self.slowest_ms(candidate)
         if candidate not in self._ms:
-            self._ms |= self.time([candidate], seconds=0.6)
+            self.retime([candidate])
         return self._ms[candidate]
 
     def slowest_ms(self, candidate: Candidate) -> float:
@@ -86,8 +88,14 @@ class Trials:
         return self.ms(stages.first) + _GATE_MS + self.ms(stages.second) if stages else self.ms(candidate)
 
     def retime(self, candidates: Sequence[Candidate]) -> None:
-        """Time these together, so that a machine whose speed drifts treats them alike."""
-        self._ms |= self.time(candidates, seconds=0.8)
+        """A machine's speed drifts. So these are timed beside one that was timed before, and scaled as it was."""
+        yardstick = min((each for each in self._ms if each.departure != "fitted"), key=self.ms, default=None)
+        times = self.time(list(dict.fromkeys(filter(None, [yardstick, *candidates]))), seconds=0.6)
+        drift = times[yardstick] / self._ms[yardstick] if yardstick else 1.0
+        self._ms |= {each: ms / drift for each, ms in times.items()}
+
+    def time_afresh(self, candidates: Sequence[Candidate]) -> None:
+        self._ms = self.time(candidates, seconds=0.8)
 
     def time(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
         """A file of two stages takes as long as its pictures are hard, so it is timed on real ones."""
@@ -95,7 +103,7 @@ class Trials:
         for each in candidates:
             run, card = open_session(each.file, self._device_of(each), self.threads).run, each.file.card
             if card and card.second_stage and card.second_stage.share < 1 and card.preprocessing:
-                pictures = self.splits.confirmation.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing)
+                pictures = self.splits.timing.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing)
                 runs[each] = partial(_run_each, run, pictures), len(pictures)
             else:
                 runs[each] = partial(run, random_batch(each.file, 1)), 1

@@ -1,5 +1,6 @@
 """What every technique is given: the request, the pictures, and the means to build and measure candidates."""
 
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,8 +17,11 @@ from fmx.optimizer.candidates import Candidate, Departure, Draft
 from fmx.optimizer.pictures import BATCH
 from fmx.optimizer.standard_form import with_activation
 from fmx.optimizer.trials import Trials
+from fmx.profiler.layers import profile_layers
+from fmx.runtime.engines.devices import open_session
 
 _RANGE_BATCHES = 16
+_FAITHFUL = 0.15  # points
 WORTHWHILE = 1.03  # a smaller gain in speed is within the noise of timing it
 
 
@@ -61,6 +65,18 @@ class Workbench:
         trials = self.trials
         doubt = 1 if trials.splits.is_held_out else trials.reference("choice").doubt
         return doubt * trials.risk(candidate) + one_picture(len(trials.splits.confirmation))
+
+    def teacher(self, draft: Draft) -> Candidate:
+        """Return the quickest candidate that can stand in for the original."""
+        faithful = [each for each in draft.earlier if each.departure != "fitted" and self.trials.risk(each) < _FAITHFUL]
+        return min(faithful or draft.earlier[:1], key=self.trials.ms)
+
+    def layer_times(self, candidate: Candidate) -> dict[str, float]:
+        """Return each layer's milliseconds. One thread's are the steadiest."""
+        milliseconds: dict[str, float] = defaultdict(float)
+        for cost in profile_layers(open_session(candidate.file, "cpu", threads=1), self.range_batches[0][:1]):
+            milliseconds[cost.name] += cost.ms
+        return dict(milliseconds)
 
     def is_faster(self, candidate: Candidate, rival: Candidate) -> bool:
         self.trials.retime([candidate, rival])

@@ -24,10 +24,10 @@ def loss_of(rng, images, noise):
 def test_the_expected_loss_and_the_forecast_match_the_counted_one():
     reference, logits = simulate(np.random.default_rng(0), 400_000, 0.4)
     loss = reference.loss(logits)
-    assert loss.expected == pytest.approx(loss.drop, rel=0.1) and reference.risk(logits) == pytest.approx(
-        loss.drop, rel=0.3
-    )
-    assert reference.risk(logits, margin=1) < reference.risk(logits) / 10
+    errors = reference.lead_errors(logits)
+    assert loss.expected == pytest.approx(loss.drop, rel=0.1)
+    assert reference.risk(errors) == pytest.approx(loss.drop, rel=0.3)
+    assert reference.risk(errors, margin=1) < reference.risk(errors) / 10
 
 
 def test_climbing_until_one_fails_keeps_the_mean_loss_within_the_budget():

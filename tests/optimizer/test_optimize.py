@@ -83,7 +83,7 @@ def test_the_climb_ends_at_the_first_failure_and_gives_each_reason(shapes_model,
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased(*each) for each in shifts.items()])
     clock(lambda file: times.get(file.card.steps[-1], 10))
     verdicts = {each.name: each.verdict for each in fmx.optimize(shapes_model[1], data, "o.onnx").candidates}
-    assert [verdicts[name].split()[0] for name in shifts] == ["chosen", "a", "loses", "riskier"]
+    assert [verdicts[name].split()[0] for name in shifts] == ["chosen", "a", "forecast", "riskier"]
     with pytest.raises(fmx.FmxError, match="answers in 4 ms"):
         fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=4)
 

@@ -67,9 +67,8 @@ def test_the_classifier_is_refitted_to_the_teachers_logits():
     teacher, student = (network("z = Identity(r)") for _ in range(2))
     weight, bias = graphs.weights(student.graph[-1])
     graphs.set_weights(student.graph[-1], weight / 2, bias + 1)
-    student = with_refitted_classifier(
-        student, BATCHES, np.concatenate([run(teacher, batch)[0] for batch in BATCHES]), 1
-    )
+    pictures = np.concatenate(BATCHES)
+    student = with_refitted_classifier(student, lambda part: run(part, pictures)[0], run(teacher, pictures)[0])
     np.testing.assert_allclose(run(student, UNSEEN)[0], run(teacher, UNSEEN)[0], atol=0.01)
 
 

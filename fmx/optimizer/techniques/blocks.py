@@ -1,53 +1,68 @@
-"""Dropping whole residual branches: in `x + f(x)`, a network can often do without `f`."""
+"""Dropping whole branches: a network can often do without the `f` in `x + f(x)`, or with its mean in `x * f(x)`."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
-from fmx.graph.layer_table import describe, total_flops
+from fmx.graph.channels import is_dense
+from fmx.graph.layer_table import describe
 from fmx.graph.probe import Probe
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import promised_ms
-from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
+from fmx.optimizer.techniques.two_stages import most_promising
+from fmx.optimizer.workbench import Proposals, Workbench
 
-_SHARES = (0.12, 0.24, 0.36)  # of the arithmetic, to drop
-_BATCHES = 8
+_SHARES = (0.1, 0.2, 0.3)  # of the time, to drop
+_BATCHES = 4
 
 
 def drop_blocks(bench: Workbench, draft: Draft) -> Proposals:
-    """Drop those that change the logits least for their arithmetic, and more of them while that pays."""
-    branches = residual_branches(draft.graph) if bench.prune else {}
+    """Drop those that change the logits least for their time, and more of them while that pays."""
+    branches = residual_branches(draft.graph) | gates(draft.graph) if bench.prune else {}
     if not branches:
         return draft
-    batches, threads, whole = bench.range_batches[:_BATCHES], bench.trials.threads, total_flops(draft.graph)
-    means, expected = _token_means(draft.graph, branches, batches[0], threads), _logits(draft.graph, batches, threads)
-    prices = {}
-    for name in branches:
+    batch, threads = np.concatenate(bench.range_batches[:_BATCHES]), bench.trials.threads
+    times, means = bench.layer_times(draft.candidate), _means(draft.graph, branches, batch, threads)
+
+    def milliseconds(graph: ir.Model) -> float:
+        return sum(times.get(graphs.name_of(node), 0) for node in graph.graph)
+
+    def logits(graph: ir.Model) -> np.ndarray:
+        return Probe(graph, list(graph.graph.outputs), threads=threads)(batch).popitem()[1]
+
+    def price(name: str) -> float:
         trial = without(draft.graph, [name], means)
-        prices[name] = np.var(_logits(trial, batches, threads) - expected, axis=0).sum() / max(
-            1, whole - total_flops(trial)
-        )
-    order, best, singles, count = sorted(prices, key=prices.__getitem__), draft, list(draft.earlier), 0
+        return float(np.var(logits(trial) - expected, axis=0).sum()) / max(1e-6, whole - milliseconds(trial))
+
+    expected, whole = logits(draft.graph), milliseconds(draft.graph)
+    order, drafts, count = sorted(branches, key=price), [draft], 0
     for share in _SHARES:
-        graph = best.graph
-        while total_flops(graph) > (1 - share) * whole and count < len(order):
+        graph = drafts[-1].graph
+        while milliseconds(graph) > (1 - share) * whole and count < len(order):
             count += 1
             graph = without(draft.graph, order[:count], means)
-        if graph is best.graph:
+        if graph is drafts[-1].graph:
             continue
-        tried = finished(
-            bench, draft.changed(graph, f"drop ({', '.join(order[:count])})", name=f"{count} block(s) fewer")
-        )
-        yield tried.candidate
-        singles.append(tried.candidate)
-        bench.trials.retime([best.candidate, tried.candidate])
-        if promised_ms(bench, tried.candidate, singles) * WORTHWHILE >= promised_ms(bench, best.candidate, singles):
+        cut = draft.changed(graph, f"drop ({', '.join(order[:count])})", name=f"{count} block(s) fewer")
+        drafts.append(finished(bench, replace(cut, whole=draft.graph)))
+        yield drafts[-1].candidate
+        if most_promising(bench, drafts) is not drafts[-1]:
             break
-        best = tried
-    return best
+    return most_promising(bench, drafts)
+
+
+def gates(model: ir.Model) -> dict[str, int]:
+    """Return each Mul that scales channels for a dense layer, as squeeze-excite does, and which input is the scale."""
+    return {
+        graphs.name_of(node): index
+        for node in model.graph
+        if graphs.is_op(node, "Mul") and (reader := graphs.sole_consumer(node.outputs[0])) and is_dense(reader)
+        for index, (gate, gated) in enumerate((graphs.operands(node), graphs.operands(node)[::-1]))
+        if graphs.sizes(gate) == (graphs.channel_count(gated), 1, 1) and _comes_from(gate, gated)
+    }
 
 
 def residual_branches(model: ir.Model) -> dict[str, int]:
@@ -63,9 +78,14 @@ def residual_branches(model: ir.Model) -> dict[str, int]:
 
 def without(model: ir.Model, joins: Collection[str], means: Mapping[str, np.ndarray]) -> ir.Model:
     """Return a copy without those branches. One that has a mean leaves that behind."""
-    branches, model = residual_branches(model), model.clone()
+    branches, model = residual_branches(model) | gates(model), model.clone()
     for name in joins:
         node = model.graph.node(name)
+        if node.op_type == "Mul":
+            weight, bias = graphs.weights(reader := node.outputs[0].consumers()[0])
+            graphs.set_weights(reader, weight * means[name], bias)
+            reader.replace_input_with(0, node.inputs[1 - branches[name]])
+            continue
         if name in means:
             node.replace_input_with(branches[name], graphs.new_constant(model.graph, f"{name}.mean", means[name]))
             continue
@@ -76,19 +96,13 @@ def without(model: ir.Model, joins: Collection[str], means: Mapping[str, np.ndar
     return graphs.tidy(model)
 
 
-def _token_means(
-    model: ir.Model, branches: Mapping[str, int], batch: np.ndarray, threads: int
-) -> dict[str, np.ndarray]:
-    """A transformer's sums run in float, where adding a constant costs next to nothing."""
+def _means(model: ir.Model, branches: Mapping[str, int], batch: np.ndarray, threads: int) -> dict[str, np.ndarray]:
+    """Of each gate, and of a transformer's branches, whose sums run in float, where a constant costs little to add."""
     values = {name: graphs.operand(model.graph.node(name), index) for name, index in branches.items()}
-    values = {name: value for name, value in values.items() if len(graphs.sizes(value)) == 2}
+    values = {name: value for name, value in values.items() if len(graphs.sizes(value)) == 2 or name in gates(model)}
     seen = Probe(model, list(values.values()), threads=threads)(batch) if values else {}
-    return {name: seen[graphs.name_of(value)].mean(axis=0) for name, value in values.items()}
-
-
-def _logits(model: ir.Model, batches: list[np.ndarray], threads: int) -> np.ndarray:
-    probe = Probe(model, list(model.graph.outputs), threads=threads)
-    return np.concatenate([each for batch in batches for each in probe(batch).values()])
+    axes = {name: (0, 1) if len(graphs.sizes(value)) == 2 else 0 for name, value in values.items()}
+    return {name: seen[graphs.name_of(value)].mean(axis=axes[name]) for name, value in values.items()}
 
 
 def _comes_from(value: ir.Value, source: ir.Value) -> bool:

@@ -22,11 +22,13 @@ _HOPELESS = 10  # percent of the answers changed
 class Quantizer:
     """Calibrates a float graph once, to quantize it in several ways."""
 
-    def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False) -> None:
-        self._graph = balanced(bench, graph)
+    def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False, hasty: bool = False) -> None:
+        """`hasty` looks at half the pictures, for a network whose other errors far outweigh those of rounding."""
+        step = 2 if hasty else 1
+        self._graph = balanced(bench, graph, step)
         rewrites = (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite, pool_as_convolution.rewrite)
         self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
-        self._activations = observe(self._graph, bench.range_batches, bench.trials.threads)
+        self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads)
 
     def quantized(self, settings: Int8Settings) -> tuple[ir.Model, list[str]]:
         """Return the graph, and the steps for its card."""
@@ -36,8 +38,8 @@ class Quantizer:
         return quantize(self._graph, self._activations, settings.method, in_float), [*self._steps, step]
 
 
-def balanced(bench: Workbench, graph: ir.Model) -> ir.Model:
-    batches = bench.range_batches[:_EQUALIZING_BATCHES]
+def balanced(bench: Workbench, graph: ir.Model, step: int = 1) -> ir.Model:
+    batches = bench.range_batches[:_EQUALIZING_BATCHES:step]
     return equalized(graph, observe(graph, batches, bench.trials.threads, covariances=False))
 
 
@@ -51,7 +53,7 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
         if not bench.is_faster(tried[0].candidate, draft.candidate):
             return draft
     choice = trials.reference("choice")
-    best = safest = min(tried, key=lambda each: choice.logit_error(trials.logits(each.candidate, "choice")))
+    best = safest = min(tried, key=lambda each: choice.lead_errors(trials.logits(each.candidate, "choice")).mean())
     if not bench.is_faster(best.candidate, draft.candidate):
         return draft
     assert best.int8 is not None

@@ -11,8 +11,6 @@ from fmx.runtime.bulk_settings import default_plan
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.parallel_sessions import SessionPool
 
-_FAITHFUL = 0.5  # points: a quantized teacher that is forecast to lose less stands in for the original
-
 
 def train(bench: Workbench, draft: Draft) -> Proposals:
     if not bench.minutes:
@@ -25,8 +23,7 @@ def train(bench: Workbench, draft: Draft) -> Proposals:
 
     trials, recipe = bench.trials, bench.card.preprocessing
     assert recipe is not None
-    faithful = [each for each in draft.earlier if each.departure != "fitted" and trials.risk(each) < _FAITHFUL]
-    session = open_session(min(faithful or [draft.earlier[0]], key=trials.ms).file, trials.device, trials.threads)
+    session = open_session(bench.teacher(draft).file, trials.device, trials.threads)
     pool = SessionPool(session, default_plan(session))
 
     def teacher(_: Dataset, images: np.ndarray) -> np.ndarray:

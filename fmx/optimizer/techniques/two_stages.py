@@ -11,8 +11,8 @@ from fmx.graph.staging import staged
 from fmx.optimizer.candidates import Candidate, Draft, Stages
 from fmx.optimizer.workbench import Proposals, Workbench
 
-# The shares of the choice pictures that go on. Each step costs a few percent of the time.
-_SHARES = 0.5 * 0.93 ** np.arange(64)
+# The shares of the pictures that go on. Each step costs a few percent of the time.
+_SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
 
 
@@ -45,6 +45,12 @@ def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candid
     return bench.trials.ms(plan) if plan else float("inf")
 
 
+def most_promising(bench: Workbench, drafts: Sequence[Draft]) -> Draft:
+    """The first draft is the one that the others were made from."""
+    singles = [*drafts[0].earlier, *(each.candidate for each in drafts[1:])]
+    return min(drafts, key=lambda each: promised_ms(bench, each.candidate, singles))
+
+
 def built(bench: Workbench, plan: Candidate) -> Candidate:
     """Make the file of a plan."""
     stages = plan.stages
@@ -53,7 +59,7 @@ def built(bench: Workbench, plan: Candidate) -> Candidate:
     graph = staged(stages.first.graph, stages.second.graph, stages.margin, bench.trials.scoring, whole_batch)
     cards = [card for each in (stages.first, stages.second) if (card := each.file.card)]
     own = [", ".join(card.steps[len(bench.card.steps) :]) for card in cards]
-    share = 1.0 if stages.margin == _ANY_LEAD else bench.trials.passed_on(stages.first, stages.margin, "confirmation")
+    share = 1.0 if stages.margin == _ANY_LEAD else bench.trials.passed_on(stages.first, stages.margin)
     card = structs.replace(bench.card, second_stage=SecondStage(margin=stages.margin, share=share))
     precision: Precision = "int8" if any(each.precision == "int8" for each in cards) else "fp32"
     steps = [f"first stage [{own[0]}]", f"second stage [{own[1]}]"]
@@ -74,7 +80,7 @@ def _second_stages(bench: Workbench, first: Candidate, singles: Sequence[Candida
 def _at_each_margin(
     bench: Workbench, first: Candidate, second: Candidate, always: Candidate | None = None
 ) -> Iterator[Candidate]:
-    margins = bench.trials.scoring.margins(bench.trials.logits(first, "choice"))
+    margins = bench.trials.scoring.margins(bench.trials.logits(first, "timing"))
     for margin in dict.fromkeys(np.quantile(margins, _SHARES).astype(np.float32).tolist()):
         yield _plan(first, second, margin, always)
 

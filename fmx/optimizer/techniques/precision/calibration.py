@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
-from fmx.graph.probe import Probe, sample_positions
+from fmx.graph.probe import Probe, by_channel, sample_positions
 from fmx.optimizer.least_squares import Moments, damped
 
 # A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
@@ -98,8 +98,8 @@ def observe(
     activations = {graphs.name_of(value): Activation(value in mixed) for value in (*model.graph.inputs, *values)}
     for batch in batches:
         for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
-            if array.ndim == 2 and len(array) % len(batch) == 0:  # a transformer's tokens are its positions
-                array = array.reshape(len(batch), -1, array.shape[1]).transpose(0, 2, 1)
-            is_batch = array.ndim > 1 and len(array) == len(batch)
-            activations[name].add(array.reshape(*array.shape[:2], -1) if is_batch else array.reshape(1, 1, -1))
+            is_batch = array.ndim > 1 and (len(array) % len(batch) if array.ndim == 2 else len(array) - len(batch)) == 0
+            activations[name].add(
+                by_channel(array, len(batch), array.shape[1]) if is_batch else array.reshape(1, 1, -1)
+            )
     return activations

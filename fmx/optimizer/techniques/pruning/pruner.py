@@ -37,11 +37,13 @@ class Pruner:
         batches: Sequence[np.ndarray],
         layer_milliseconds: Mapping[str, float],
         threads: int,
+        whole: ir.Model | None = None,
     ) -> None:
+        """The refit aims at `whole`, if this model is that one with branches dropped."""
         self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
         self._milliseconds = layer_milliseconds
         self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
-        self._survey = survey(model, channels, batches, threads)
+        self._survey = survey(model, whole or model, channels, batches, threads)
         self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
         self._rankings = cache(self._rank)
 

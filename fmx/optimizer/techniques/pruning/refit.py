@@ -1,6 +1,6 @@
 """Refitting a pruned network, layer by layer, from its own inputs to the original's outputs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -45,21 +45,24 @@ def refit(
             node, sampler = nodes[name], survey.samplers[name]
             source = graphs.name_of(graphs.operand(node))
             rows = np.concatenate([sampler.take(patches(node, each[source]), n) for n, each in enumerate(frontiers)])
-            _fit(node, rows, survey.targets[name].take(kept_outputs[name], axis=1), worth.get(name, 0.0))
+            targets = survey.targets[name].take(kept_outputs[name], axis=1).astype(np.float32)
+            if skip := survey.skips.get(name):  # a branch also makes up for the errors that went round it
+                added = np.concatenate([sampler.take(each[skip], n) for n, each in enumerate(frontiers)])
+                _fit(node, rows, targets, added, node.outputs[0].consumers()[0], worth.get(name, 0.0))
+            else:
+                _fit(node, rows, targets, 0.0, node, worth.get(name, 0.0))
 
 
-def with_refitted_classifier(
-    model: ir.Model, batches: Iterable[np.ndarray], logits: np.ndarray, threads: int
-) -> ir.Model:
+def with_refitted_classifier(model: ir.Model, run: Callable[[ir.Model], np.ndarray], logits: np.ndarray) -> ir.Model:
     """Return a copy of a finished graph, in which the float linear layer that ends it, if there is one, is refitted.
 
     A picture gives a convolution many rows to fit, but this layer only one, so it gains from more pictures.
+    `run` gives a graph's outputs on the pictures of the `logits`.
     """
     model = model.clone()
     node = model.graph.outputs[0].producer()
     if node and node.op_type == "Gemm" and is_dense(node) and graphs.weights(node)[0].shape[1] <= MAX_UNKNOWNS:
-        features = Probe(model, [graphs.operand(node)], threads=threads)
-        rows = np.concatenate([each for batch in batches for each in features(batch).values()])
+        rows = run(graphs.up_to(model, graphs.operand(node)))
         wanted = logits[:, -len(graphs.weights(node)[0]) :]  # one score for two classes is the second's logit
         _correct(node, rows, wanted)
     return model
@@ -83,8 +86,14 @@ def _correct(node: ir.Node, rows: np.ndarray, targets: np.ndarray) -> None:
         graphs.set_weights(node, weight + change.T, bias + shift)
 
 
-def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float) -> None:
-    """Solve a ridge regression. Where rows are scarce, it leans on the weights that the layer has now."""
+def _fit(
+    node: ir.Node, rows: np.ndarray, sums: np.ndarray, added: np.ndarray | float, last: ir.Node, worth: float
+) -> None:
+    """Solve a ridge regression, so that the layer's outputs plus `added` give `sums` at the node `last`.
+
+    Where rows are scarce, it leans on the weights that the layer has now.
+    """
+    targets = sums - added
     mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     rows -= mean
     gram, scarcity = rows.T @ rows, 0.02 * (rows.shape[1] / len(rows)) ** 2
@@ -98,8 +107,8 @@ def _fit(node: ir.Node, rows: np.ndarray, targets: np.ndarray, worth: float) -> 
     prior = pull * weight.reshape(len(weight), -1).T
 
     # Under a Relu, any negative output is as good as another, so those targets follow the fit down.
-    rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(node.outputs[0]), "Relu") else 1
-    goal, highest, lowest = targets, np.maximum(targets, 0), np.where(targets > 0, targets, -np.inf)
+    rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(last.outputs[0]), "Relu") else 1
+    goal, highest, lowest = targets, np.maximum(sums, 0) - added, np.where(sums > 0, targets, -np.inf)
     for remaining in reversed(range(rounds)):
         offset = goal.mean(axis=0, dtype=np.float64).astype(np.float32)
         solution = (inverse @ (rows.T @ goal + prior)).astype(np.float32)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.graph.channels import ChannelMap
+from fmx.graph.probe import by_channel
 from fmx.optimizer.least_squares import Moments, damped
 from fmx.optimizer.techniques.pruning.gradients import Gradients
 
@@ -25,8 +26,7 @@ def weigh_errors(
     moments: dict[str, Moments] = defaultdict(Moments)
     for batch in batches:
         for value, gradient in gradients(batch, rng.zipf(2, len(batch))).items():
-            by_channel = gradient.reshape(len(batch), channels.width(value), -1)
-            rows = by_channel.transpose(0, 2, 1).reshape(-1, channels.width(value))
-            moments[value].add(rows)
+            rows = by_channel(gradient, len(batch), channels.width(value)).transpose(0, 2, 1)
+            moments[value].add(rows.reshape(-1, channels.width(value)))
     sums = {value: each.count * (each.covariance + np.outer(each.mean, each.mean)) for value, each in moments.items()}
     return {value: np.linalg.cholesky(damped(total, _FLOOR)).T for value, total in sums.items()}

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
+from fmx.graph.layer_table import rows_per_picture
 from fmx.optimizer.pictures import BATCH
 
 _ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000  # tuned on the GoogLeNets
-_FRONTIER_BYTES = 900_000_000
+_FRONTIER_BYTES = 600_000_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def plan_stages(model: ir.Model, batches: int) -> list[Stage]:
     for level in range(max(depth.values()), 0, -1):
         layers = [node for node in model.graph if is_dense(node) and depth.get(node.outputs[0]) == level]
         frontier = [v for v in depth if depth[v] < level and any(depth[n.outputs[0]] >= level for n in v.consumers())]
-        size = 4 * BATCH * sum(math.prod(graphs.sizes(value)) for value in frontier)
+        size = 4 * BATCH * sum(rows_per_picture(value) * math.prod(graphs.sizes(value)) for value in frontier)
         batches = max(1, min(batches, _FRONTIER_BYTES // max(1, size)))
         stages.append(Stage(tuple(map(graphs.name_of, layers)), tuple(map(graphs.name_of, frontier)), batches))
     return stages[::-1]
@@ -50,19 +51,20 @@ class Sampler:
 
     @classmethod
     def for_layer(cls, node: ir.Node, batches: int) -> "Sampler":
-        size = graphs.sizes(node.outputs[0])[1:]
+        size = graphs.sizes(node.outputs[0])[1:] or (rows_per_picture(graphs.operand(node)),)
         rows = np.clip(_ROWS_PER_UNKNOWN * graphs.weights(node)[0][0].size, _MIN_ROWS, _MAX_ROWS)
         per_picture = min(math.prod(size), math.ceil(rows / (batches * BATCH)))
         return cls(zlib.crc32(graphs.name_of(node).encode()), size, per_picture, batches)
 
     def take(self, array: np.ndarray, batch_number: int) -> np.ndarray:
-        """Return one row for each sampled position of an NCHW... array."""
-        if not self.size:
-            return array
-        draws = np.random.default_rng([self.seed, batch_number]).random((len(array), math.prod(self.size)))
+        """Return one row for each sampled position of an NCHW... array, or for each sampled token."""
+        pictures = len(array) // self.size[0] if len(self.size) == 1 else len(array)
+        draws = np.random.default_rng([self.seed, batch_number]).random((pictures, math.prod(self.size)))
         positions = draws.argpartition(self.per_picture - 1)[:, : self.per_picture]
+        if len(self.size) == 1:
+            return array[(self.size[0] * np.arange(pictures)[:, None] + positions).ravel()]
         ys, xs = np.unravel_index(positions, self.size)
-        return array[np.arange(len(array))[:, None], :, ys, xs].reshape(positions.size, -1)
+        return array[np.arange(pictures)[:, None], :, ys, xs].reshape(positions.size, -1)
 
 
 def patches(node: ir.Node, inputs: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The pruning technique: choosing how far to go."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -15,8 +14,6 @@ from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.two_stages import promised_ms
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
-from fmx.profiler.layers import profile_layers
-from fmx.runtime.engines.devices import open_session
 
 # These were tuned on three Fashion-MNIST GoogLeNets.
 _FIRST_SPEEDUP, _LONGEST_STEP, _GREATEST_SPEEDUP = 2.3, 1.6, 10.0
@@ -43,7 +40,7 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
     if len(trials.splits.calibration) < _FEWEST_PICTURES:
         log.info(f"not pruning: that needs {_FEWEST_PICTURES} pictures to calibrate on")
         return draft
-    margins = trials.scoring.margins(trials.logits(draft.candidate, "calibration"))
+    margins = trials.scoring.margins(trials.logits(bench.teacher(draft), "calibration"))
     batches = list(
         bench.tensors(
             trials.splits.calibration.select(
@@ -51,7 +48,7 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
             )
         )
     )
-    pruner = Pruner(model, channels, batches, _layer_times(draft.candidate, batches[0][:1]), trials.threads)
+    pruner = Pruner(model, channels, batches, bench.layer_times(draft.candidate), trials.threads, draft.whole)
     greatest = min(_GREATEST_SPEEDUP, pruner.greatest_speedup)
 
     drafts = {1.0: draft}  # by speedup
@@ -114,10 +111,3 @@ def speedup_for(charge: float, charges: dict[float, float]) -> float:
     beyond = (wanted - np.clip(wanted, rising[0], rising[-1])) / _CHARGE_GROWTH
     gain = math.exp(np.interp(wanted, rising, np.log(np.array(speedups) - 1)) + beyond)
     return min(1 + gain, _LONGEST_STEP * speedups[-1])
-
-
-def _layer_times(candidate: Candidate, batch: np.ndarray) -> dict[str, float]:
-    milliseconds: dict[str, float] = defaultdict(float)
-    for cost in profile_layers(open_session(candidate.file, "cpu", threads=1), batch):
-        milliseconds[cost.name] += cost.ms
-    return dict(milliseconds)

@@ -1,7 +1,8 @@
 """One pass of the original model over the calibration pictures, which every pruned candidate reuses."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap
-from fmx.graph.probe import Probe, sample_positions
+from fmx.graph.probe import Probe, by_channel, sample_positions
 from fmx.optimizer.least_squares import Moments
 from fmx.optimizer.techniques.pruning.stages import Sampler, Stage, plan_stages
 from fmx.optimizer.techniques.pruning.surgery import Spread
@@ -17,6 +18,7 @@ from fmx.optimizer.techniques.pruning.surgery import Spread
 # About the noise that INT8 activations add, as a share of a channel's variance. Weights must not amplify it.
 NOISE = 5e-4
 _MOMENT_ROWS = 24_000
+_HALF_RANGE = (0.01, 1000)  # of the first batch's peak, with room for later ones
 MAX_UNKNOWNS = 5_000  # per output. A larger layer is not refitted: its Gram matrix would take gigabytes.
 
 
@@ -25,39 +27,70 @@ class Survey:
     stages: list[Stage]
     samplers: dict[str, Sampler]  # by layer
     targets: dict[str, np.ndarray]  # by layer: its outputs at the sampled positions, before the activation
+    skips: dict[str, str]  # by layer that ends a residual branch: the value that it is added to. Its target is the sum
     moments: dict[str, Spread]  # by value
 
 
-def survey(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int) -> Survey:
+def survey(
+    model: ir.Model, whole: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int
+) -> Survey:
+    """The targets come from `whole`: the same network, before any of its branches were dropped."""
     stages = plan_stages(model, len(batches))
-    nodes = {graphs.name_of(node): node for node in model.graph}
-    samplers = {
-        name: Sampler.for_layer(nodes[name], stage.batches)
-        for stage in stages
-        for name in stage.layers
-        if graphs.weights(nodes[name])[0][0].size <= MAX_UNKNOWNS
-    }
-    sources = [graphs.operand(nodes[layers[0]]) for layers in channels.readers.values()]
-    probe = Probe(
-        model, list(dict.fromkeys([*(nodes[name].outputs[0] for name in samplers), *sources])), threads=threads
-    )
+    samplers: dict[str, Sampler] = {}
+    skips, wanted, reordered = {}, {}, _reordered(model)
+    for stage in stages:
+        for name in stage.layers:
+            node = whole.graph.node(name)
+            if graphs.weights(node)[0][0].size > MAX_UNKNOWNS or name in reordered:
+                continue
+            samplers[name], wanted[name] = Sampler.for_layer(node, stage.batches), node.outputs[0]
+            if (skip := _skip(model.graph.node(name))) in stage.frontier:
+                skips[name], wanted[name] = skip, node.outputs[0].consumers()[0].outputs[0]
+    targets = _sampled(Probe(whole, list(wanted.values()), threads=threads), wanted, samplers, batches)
+    return Survey(stages, samplers, targets, skips, _spreads(model, channels, batches, threads))
+
+
+def _skip(layer: ir.Node) -> str:
+    join = graphs.sole_consumer(output := layer.outputs[0])
+    others = set(graphs.operands(join)) - {output} if join and graphs.is_op(join, "Add") else set()
+    return next((graphs.name_of(each) for each in others if graphs.sizes(each) == graphs.sizes(output)), "")
+
+
+def _reordered(model: ir.Model) -> set[str]:
+    """After tokens are picked by rank, a pruned network's rows are no longer the original's."""
+    after: set[ir.Node] = set()
+    for node in model.graph:
+        if graphs.is_op(node, "TopK") or after.intersection(node.predecessors()):
+            after.add(node)
+    return set(map(graphs.name_of, after))
+
+
+def _sampled(
+    probe: Probe, wanted: Mapping[str, ir.Value], samplers: Mapping[str, Sampler], batches: Sequence[np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Half precision halves what is most of a search's memory."""
     targets: dict[str, np.ndarray] = {}
-    moments: dict[str, Moments] = defaultdict(Moments)
-    rng = np.random.default_rng(0)
     for number, batch in enumerate(batches):
         values = probe(batch)
         for name, sampler in samplers.items():
             if number < sampler.batches:
-                rows = sampler.take(values[graphs.name_of(nodes[name].outputs[0])], number)
+                rows = sampler.take(values[graphs.name_of(wanted[name])], number)
                 if not number:
-                    targets[name] = np.empty((sampler.batches, *rows.shape), np.float32)
+                    fits_half = _HALF_RANGE[0] < np.abs(rows).max() < _HALF_RANGE[1]
+                    targets[name] = np.empty((sampler.batches, *rows.shape), np.float16 if fits_half else np.float32)
                 targets[name][number] = rows
-        for name in channels.readers:
-            by_channel = values[name].reshape(len(batch), channels.width(name), -1)
-            rows = sample_positions(by_channel, -(-_MOMENT_ROWS // (len(batches) * len(batch))), rng)
-            moments[name].add(rows)
-    targets = {name: rows.reshape(-1, rows.shape[2]) for name, rows in targets.items()}
-    return Survey(stages, samplers, targets, {name: _spread(each) for name, each in moments.items()})
+    return {name: rows.reshape(-1, rows.shape[2]) for name, rows in targets.items()}
+
+
+def _spreads(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int) -> dict[str, Spread]:
+    sources = [graphs.operand(model.graph.node(layers[0])) for layers in channels.readers.values()]
+    probe, rng = Probe(model, sources, threads=threads), np.random.default_rng(0)
+    moments: dict[str, Moments] = defaultdict(Moments)
+    for batch in batches:
+        for name, values in probe(batch).items():
+            count = math.ceil(_MOMENT_ROWS / (len(batches) * len(batch)))
+            moments[name].add(sample_positions(by_channel(values, len(batch), channels.width(name)), count, rng))
+    return {name: _spread(each) for name, each in moments.items()}
 
 
 def _spread(moments: Moments) -> Spread:

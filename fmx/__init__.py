@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from fmx.runtime.classifier import Classifier as Classifier
     from fmx.runtime.evaluation import evaluate as evaluate
     from fmx.server.listener import serve as serve
-    from fmx.training.fitting import TrainSettings as TrainSettings
     from fmx.training.fitting import train as train
+    from fmx.training.settings import TrainSettings as TrainSettings
 
 # Imported on first use, since each needs its own extra and some take seconds.
 _HOMES = {
@@ -32,7 +32,7 @@ _HOMES = {
     "FmxError": "core.errors",
     "ModelSpec": "models.architectures",
     "Preprocessing": "core.card",
-    "TrainSettings": "training.fitting",
+    "TrainSettings": "training.settings",
     "distill": "optimizer.distillation",
     "evaluate": "runtime.evaluation",
     "export_checkpoint": "export.exporter",

@@ -1,7 +1,7 @@
 """fmx train and fmx distill."""
 
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,26 @@ from fmx.cli.process import keep_freed_memory
 def _settings(width: str, size: str, **more: options.Decorator) -> options.Decorator:
     return options.bundle(
         "settings",
+        arch=click.option(
+            "--arch",
+            help="timm:NAME or torchvision:NAME to fine-tune; googlenet or resnet to train from scratch.  "
+            "[default: a small pretrained network for colour photos, else googlenet]",
+        ),
+        pretrained=options.once("--pretrained", type=options.PATH, help="Weights to start from.  [default: download]"),
         **more,
         width=click.option(
-            "--width", type=options.Number(0, 4, min_open=True), help=f"Scales the channels.  [default: {width}]"
+            "--width",
+            type=options.Number(0, 4, min_open=True),
+            help=f"Scales the channels, from scratch.  [default: {width}]",
         ),
         size=click.option(
             "--size", type=click.IntRange(8, 1024), help=f"Side of the input, in pixels.  [default: {size}]"
         ),
         epochs=click.option("--epochs", type=options.ABOVE_ZERO, help="Passes over the data.  [default: 20]"),
         minutes=click.option(
-            "--minutes", type=options.ABOVE_ZERO, help="Time budget. The schedule shortens to fit it."
+            "--minutes",
+            type=options.ABOVE_ZERO,
+            help="Time budget. The schedule shortens to fit it.  [default: 8 for fine-tuning on up to 3,000 photos]",
         ),
         seed=click.option(
             "--seed", type=click.IntRange(0, 2**32), help="For the weights, the split and the order.  [default: 0]"
@@ -46,21 +56,19 @@ def _settings(width: str, size: str, **more: options.Decorator) -> options.Decor
 @options.data("what to train on.  [default: download Fashion-MNIST]")
 @_settings(
     "1",
-    "224 for googlenet, 32 for resnet",
-    arch=click.option(
-        "--arch", type=click.Choice(["googlenet", "resnet"]), default="googlenet", show_default=True, help="Network."
-    ),
+    "the pretrained weights' own, 224 for googlenet, 32 for resnet",
     channels=click.option("--channels", type=click.Choice([1, 3]), help="Grey or RGB.  [default: as the pictures are]"),
 )
 @options.labels
-@options.output("artifacts/ARCH.pth")
+@options.output("artifacts/ARCH.pth; for photos with no --arch, artifacts/model.pth")
 @options.as_json
 def train(data: Path | None, settings: dict[str, Any], labels: Path | None, output: Path | None, as_json: bool) -> None:
     """Train a classifier. The same command resumes a run that was stopped."""
     from fmx.training import fitting
+    from fmx.training.settings import TrainSettings
 
     keep_freed_memory()
-    result = fitting.train(data, output, fitting.TrainSettings(**settings), labels)
+    result = fitting.train(data, output, TrainSettings(**settings), labels)
     last = result.history[-1]
     if as_json:
         emit({"checkpoint": result.checkpoint, "curves": result.curves, **asdict(last)})
@@ -73,19 +81,20 @@ def train(data: Path | None, settings: dict[str, Any], labels: Path | None, outp
 @click.command()
 @options.data("what to train on. A plain folder works too.", required=True)
 @options.model
-@_settings("0.5", "56")
+@_settings("0.5", "the pretrained weights' own, else 56")
 @options.max_drop
 @options.output("artifacts/student.onnx")
 @options.as_json
 def distill(
     data: Path, model: Path | None, settings: dict[str, Any], max_drop: float, output: Path | None, as_json: bool
 ) -> None:
-    """Train a small GoogLeNet on a model's outputs, then export and optimize it."""
+    """Train a small network on a model's outputs, then export and optimize it."""
     from fmx.optimizer import distillation
+    from fmx.training.settings import TrainSettings
 
     keep_freed_memory()
     result = distillation.distill(
-        data, model, output or distillation.DEFAULT_STUDENT, replace(distillation.STUDENT, **settings), max_drop
+        data, model, output or distillation.DEFAULT_STUDENT, TrainSettings(**settings), max_drop
     )
     if as_json:
         emit({"model": result.path, **asdict(result)})

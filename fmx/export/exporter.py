@@ -86,7 +86,7 @@ def export_checkpoint(
     data: StrPath | None = None,
     target: Target = "cpu",
 ) -> Export:
-    """Export a checkpoint, pretrained weights named by `spec.arch`, or else the bundled GoogLeNet."""
+    """Export a checkpoint, or the pretrained weights of `spec.arch`, or else the last trained or the bundled one."""
     labels_file = spec.labels if isinstance(spec.labels, str | Path) else None
     with claim(path, inputs=[checkpoint, labels_file, (spec.arch or "").rpartition(":")[0]]):
         return _export(load_model(checkpoint, spec), Path(path), data, target)

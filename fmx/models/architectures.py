@@ -20,7 +20,7 @@ from fmx.data.labels import ClassNames, Labels, read_labels
 from fmx.data.recipes import Recipe, as_flags, given_fields, revised
 from fmx.data.tables import read_text
 from fmx.models import builders, user_code
-from fmx.models.checkpoints import BUNDLED_CHECKPOINT, Checkpoint, read_checkpoint
+from fmx.models.checkpoints import BUNDLED_CHECKPOINT, DEFAULT_CHECKPOINT, Checkpoint, read_checkpoint
 from fmx.models.hugging_face import from_hugging_face, is_timm_folder
 from fmx.models.saved_settings import saved_labels, saved_recipe, timm_name, torchvision_name
 from fmx.models.weights import weights_hash
@@ -51,6 +51,9 @@ class Loaded(NamedTuple):
 def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = None) -> Loaded:
     """Build the module and its card. `exported` is the card of a file that was made from it earlier."""
     arch = spec.arch or _recorded_architecture(exported)
+    if path is None and spec.arch is None and _is_last_trained(exported):
+        path = DEFAULT_CHECKPOINT
+        log.info(f"checkpoint {path}")
     if path is None and arch in (None, "googlenet"):
         path = BUNDLED_CHECKPOINT
     path = path if arch and user_code.is_user_code(arch) else _whole_folder(path)
@@ -77,6 +80,10 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
     source = Source(architecture=user_code.without_folders(arch), options=built.options, sha256=digest)
     saved_names = saved_labels(checkpoint.settings) if checkpoint else None
     return _described(built, replace(recorded or Card(), source=source), spec, stated, saved_names)
+
+
+def _is_last_trained(exported: Card | None) -> bool:
+    return DEFAULT_CHECKPOINT.is_file() and (exported is None or exported.source.sha256 == sha256(DEFAULT_CHECKPOINT))
 
 
 def _described(

@@ -20,13 +20,14 @@ from torch import Tensor, nn
 
 from fmx.core.card import CARD_KEY, Card, parse_card
 from fmx.core.errors import FmxError, first_line, some
-from fmx.core.files import StrPath, existing_file, write_atomically
+from fmx.core.files import ARTIFACTS, StrPath, existing_file, write_atomically
 from fmx.core.progress import log
 from fmx.models.programs import load_program
 from fmx.models.saved_settings import Settings, saved_settings
 from fmx.models.weights import Weights, is_averaged
 
 BUNDLED_CHECKPOINT = Path(__file__).parent / "bundled" / "googlenet.safetensors"
+DEFAULT_CHECKPOINT = ARTIFACTS / "model.pth"
 
 _USUAL_PLACES = ("", "state_dict", "model_state_dict", "model", "net")
 # Types that only hold data, so loading them runs no code of the file's choosing.

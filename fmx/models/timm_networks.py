@@ -14,7 +14,7 @@ from fmx.models.checkpoints import Checkpoint
 from fmx.models.heads import fit_head
 from fmx.models.saved_settings import timm_name
 from fmx.models.weights import Weights, input_channels, load_strictly, network_weights
-from fmx.models.zoos import check_name, colour_fields, download_error, imagenet_names
+from fmx.models.zoos import DownloadError, check_name, colour_fields, imagenet_names
 
 Size = tuple[int, int]
 
@@ -52,7 +52,7 @@ def _pretrained(name: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             return timm.create_model(name, pretrained=True)
     except Exception as error:  # the hub's client has errors of its own
-        raise download_error(name, error) from error
+        raise DownloadError(name, error) from error
 
 
 def _untrained(name: str, arguments: dict[str, Any]) -> Any:

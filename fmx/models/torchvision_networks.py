@@ -12,7 +12,7 @@ from fmx.models.builders import Built, Options
 from fmx.models.checkpoints import Checkpoint
 from fmx.models.heads import fit_head
 from fmx.models.weights import load_strictly, network_weights
-from fmx.models.zoos import check_name, colour_fields, download_error, imagenet_names
+from fmx.models.zoos import DownloadError, check_name, colour_fields, imagenet_names
 
 _IMAGENET_CLASSES = 1000
 
@@ -32,7 +32,7 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, options: Options,
         try:
             module = models.get_model(name, weights=published, **settings)
         except (OSError, RuntimeError) as error:
-            raise download_error(name, error) from error
+            raise DownloadError(name, error) from error
     else:
         module = _fitted(
             name, checkpoint, settings | ({"aux_logits": False, "init_weights": False} if settings else {})

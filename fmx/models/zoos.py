@@ -27,5 +27,7 @@ def check_name(library: str, name: str, known: Sequence[str]) -> None:
         raise FmxError(f"{library} has no model {name!r}" + (f"; did you mean {some(close)}?" if close else ""))
 
 
-def download_error(name: str, error: Exception) -> FmxError:
-    return FmxError(f"cannot get pretrained weights for {name} ({first_line(error)}); pass a checkpoint")
+class DownloadError(FmxError):
+    def __init__(self, name: str, error: Exception) -> None:
+        self.cause = f"cannot get pretrained weights for {name} ({first_line(error)})"
+        super().__init__(f"{self.cause}; pass a checkpoint")

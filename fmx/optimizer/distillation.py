@@ -1,5 +1,6 @@
-"""Distillation: train a small GoogLeNet on a model's outputs, then export and optimize it."""
+"""Distillation: train a small network on a model's outputs, then export and optimize it."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from fmx.core.card import Card
 from fmx.core.errors import FmxError
 from fmx.core.files import ARTIFACTS, StrPath, check_writable, claim
 from fmx.core.progress import progress_bar
-from fmx.data.data_folders import open_dataset
+from fmx.data.data_folders import DataFolder
 from fmx.data.datasets import Dataset
 from fmx.export.exporter import export_checkpoint
 from fmx.optimizer.pictures import MIN_IMAGES
@@ -19,12 +20,13 @@ from fmx.optimizer.search import optimize
 from fmx.runtime.classifier import Classifier
 from fmx.runtime.engines.session import random_batch
 from fmx.runtime.timing import take_turns
-from fmx.training.fitting import TrainSettings, fit_network, split_validation
+from fmx.training.fitting import fit_network, with_validation
+from fmx.training.settings import TrainSettings, settled
 
-STUDENT = TrainSettings(width=0.5, size=56)
 DEFAULT_STUDENT = ARTIFACTS / "student.onnx"
 
 _KEPT_CLASSES = 32
+_WIDTH, _SIDE = 0.5, 56  # of a student that starts from nothing
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,21 @@ class _Teacher:
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
-        self._likeliest: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by row: classes, and their probabilities
+        self._likeliest: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # classes, and their probabilities
 
     def __call__(self, batch: Dataset, _: np.ndarray | None = None) -> np.ndarray:
         classifier, classes = self._classifier, len(self._classifier.labels)
-        unseen = batch.select(np.array([row not in self._likeliest for row in batch.rows.tolist()]))
+        names = np.array([f"{batch.origin} {row}" for row in batch.rows])
+        is_new = np.array([name not in self._likeliest for name in names])
+        unseen = batch.select(is_new)
         if len(unseen):
             logits = classifier.scoring.logits(classifier.logits(unseen.tensor(classifier.preprocessing)))
-            for row, sure in zip(unseen.rows.tolist(), classifier.scoring.probabilities(logits), strict=True):
+            for name, sure in zip(names[is_new], classifier.scoring.probabilities(logits), strict=True):
                 kept = np.argsort(-sure)[:_KEPT_CLASSES].astype(np.int32)
-                self._likeliest[row] = kept, sure[kept]
+                self._likeliest[name] = kept, sure[kept]
         taught = np.empty((len(batch), classes), np.float32)
-        for slot, row in zip(taught, batch.rows.tolist(), strict=True):
-            kept, sure = self._likeliest[row]
+        for slot, name in zip(taught, names, strict=True):
+            kept, sure = self._likeliest[name]
             slot[:] = (1 - sure.sum()) / max(1, classes - len(kept))
             slot[kept] = sure
         return np.log(taught.clip(1e-30))
@@ -72,7 +76,7 @@ def distill(
     data: StrPath,
     teacher: StrPath | None = None,
     output: StrPath = DEFAULT_STUDENT,
-    settings: TrainSettings = STUDENT,
+    settings: TrainSettings = TrainSettings(),
     max_drop: float = 0.5,
 ) -> Distillation:
     """Write the optimized student to `output`, with its checkpoint and FP32 export beside it."""
@@ -83,17 +87,21 @@ def distill(
         check_writable(each, classifier.model.path)
     if classifier.scoring.is_multi_label:
         raise FmxError("distill trains single-label students only; fmx optimize takes a multi-label model")
-    dataset = open_dataset(data, "train").matched_to(classifier.card, classifier.answers).readable()
-    training, validation = split_validation(dataset, settings.seed)
+    folder = DataFolder(data)
+    dataset = folder.training().matched_to(classifier.card, classifier.answers).readable()
+    training, validation = with_validation(dataset, folder, classifier.card, settings.seed)
     if len(training) < MIN_IMAGES:
         raise FmxError(f"distill needs at least {MIN_IMAGES} pictures to train on, and the data leaves {len(training)}")
-    height, width = classifier.preprocessing.size
-    scale = (settings.size or min(56, height, width)) / min(height, width)
-    size = round(height * scale), round(width * scale)
+    settings, recipe = settled(settings, training), None
+    if not settings.is_fine_tuning:
+        height, width = classifier.preprocessing.size
+        scale = (settings.size or min(_SIDE, height, width)) / min(height, width)
+        recipe = replace(classifier.preprocessing, size=(round(height * scale), round(width * scale)), layout="nchw")
+        settings = dataclasses.replace(settings, width=settings.width or _WIDTH)
     card = Card(
         labels=classifier.labels,
         aliases=classifier.card.aliases,
-        preprocessing=replace(classifier.preprocessing, size=size, layout="nchw"),
+        preprocessing=recipe,
         steps=("distill",),
         measured={"distill": {"teacher_sha256": classifier.model.sha256}},
     )

@@ -1,8 +1,12 @@
-"""Random changes to a training batch."""
+"""Random changes to a training batch. Both kinds reseed PyTorch."""
 
 import numpy as np
 import torch
 from torchvision.transforms import v2
+
+from fmx.core.card import Preprocessing
+from fmx.data.datasets import Dataset
+from fmx.training.schedule import Stage
 
 _LEAST_AREA = 0.4  # of a photo, that a crop keeps
 # Tuned on Fashion-MNIST.
@@ -10,27 +14,22 @@ _MAX_SHIFT = 1 / 18  # of the side
 _ERASED_SHARE = 0.25  # of the pictures
 
 
-def augment(batch: np.ndarray, seed: int, flip: bool, erase: bool) -> np.ndarray:
-    """Shift each picture, mirror half if `flip`, and blank a patch in some if `erase`. This reseeds PyTorch."""
-    size = batch.shape[2:]
-    steps = [
-        v2.RandomCrop(size, padding=max(1, round(min(size) * _MAX_SHIFT))),
-        v2.RandomHorizontalFlip(0.5 if flip else 0),
-        _eraser(erase),
-    ]
-    return _applied(steps, batch, seed)
+def shifted(batch: Dataset, recipe: Preprocessing, stage: Stage, seed: int, flip: bool = True) -> np.ndarray:
+    """Shift each picture a little."""
+    recipe = stage.recipe(recipe)
+    shift = v2.RandomCrop(recipe.size, padding=max(1, round(min(recipe.size) * _MAX_SHIFT)))
+    return _applied(shift, batch.tensor(recipe), stage, seed, flip)
 
 
-def augment_photos(batch: np.ndarray, seed: int, erase: bool) -> np.ndarray:
-    """Enlarge a random part of each picture, mirror half, and blank some patches if `erase`. This reseeds PyTorch."""
-    crop = v2.RandomResizedCrop(batch.shape[2:], scale=(_LEAST_AREA, 1), antialias=False)
-    return _applied([crop, v2.RandomHorizontalFlip(), _eraser(erase)], batch, seed)
+def cropped(batch: Dataset, recipe: Preprocessing, stage: Stage, seed: int, flip: bool = True) -> np.ndarray:
+    """Take a random part of each photo."""
+    crop = v2.RandomResizedCrop(stage.recipe(recipe).size, scale=(_LEAST_AREA, 1), antialias=False)
+    return _applied(crop, batch.tensor(recipe), stage, seed, flip)
 
 
-def _eraser(erase: bool) -> v2.Transform:
-    return v2.RandomErasing(_ERASED_SHARE if erase else 0, scale=(0.02, 0.2), ratio=(0.4, 2.5))
-
-
-def _applied(steps: list[v2.Transform], batch: np.ndarray, seed: int) -> np.ndarray:
+def _applied(first: v2.Transform, images: np.ndarray, stage: Stage, seed: int, flip: bool) -> np.ndarray:
+    """After `first`, mirror half of the pictures if `flip`, and blank a patch in some if the stage says so."""
+    erase = v2.RandomErasing(_ERASED_SHARE if stage.erase else 0, scale=(0.02, 0.2), ratio=(0.4, 2.5))
+    steps = v2.Compose([first, v2.RandomHorizontalFlip(0.5 if flip else 0), erase])
     torch.default_generator.manual_seed(seed)
-    return torch.stack(list(map(v2.Compose(steps), torch.from_numpy(batch)))).numpy()
+    return torch.stack(list(map(steps, torch.from_numpy(images)))).numpy()

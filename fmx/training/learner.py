@@ -41,7 +41,7 @@ class Learner:
 
     def learn(self, images: np.ndarray, labels: np.ndarray | None, taught: np.ndarray | None, rate: float) -> float:
         """Take one step towards the labels and a teacher's logits, at a share of the full rate. Return the loss."""
-        self._network.train()
+        self._start_learning()
         logits, terms = self._forward(images), []
         if labels is not None:
             terms.append((self._label_weight, self._label_loss(logits, torch.from_numpy(labels).to(self._device))))
@@ -51,7 +51,8 @@ class Learner:
         self._network.zero_grad()
         loss.backward()
         for optimizer in self._optimizers:
-            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate
+            for group in optimizer.param_groups:
+                group["lr"] = rate * group.setdefault("full_lr", group["lr"])
             optimizer.step()
         return loss.item()
 
@@ -68,6 +69,9 @@ class Learner:
         self._network.load_state_dict(state["network"])
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+
+    def _start_learning(self) -> None:
+        self._network.train()
 
     def _forward(self, images: np.ndarray) -> Tensor:
         with self._autocast:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from msgspec.structs import replace
+
+from fmx.core.card import Preprocessing
 
 _SMALLEST_SIDE = 56
-_WARM_UP = 0.02
 
 
 @dataclass(frozen=True)
@@ -22,26 +24,38 @@ class Stage:
         """The time for one picture, against the final network's. Narrow layers use a CPU less well."""
         return self.size**2 * self.width**1.5
 
+    def recipe(self, final: Preprocessing) -> Preprocessing:
+        return replace(final, size=(round(final.size[0] * self.size), round(final.size[1] * self.size)))
+
+
+@dataclass(frozen=True)
+class Course:
+    stages: tuple[Stage, ...] = (Stage(),)
+    warm_up: float = 0.02  # of the progress
+
 
 # Tuned on Fashion-MNIST, with the GoogLeNet at 224 pixels.
-_GROWING = (
+GROWING = Course((
     Stage(0.14, size=1 / 2, width=0.25, rate=0.5),
     Stage(0.14, size=5 / 7, width=0.25, rate=0.4),
     Stage(0.27, width=0.25, rate=0.28),
     Stage(0.35, width=0.5, rate=0.14, erase=False),
     Stage(0.10, rate=0.025, erase=False),
-)
+))  # fmt: skip
+# Tuned on flowers. A network that has learned at the smaller size also loses less when `optimize` shrinks it.
+FINE_TUNING = Course(warm_up=0.1)
+ENLARGING = Course((Stage(0.6, size=5 / 7), Stage(0.4, rate=0.35)), warm_up=0.1)
 
 
 def can_grow(side: int) -> bool:
-    return side * _GROWING[0].size >= _SMALLEST_SIDE
+    return side * GROWING.stages[0].size >= _SMALLEST_SIDE
 
 
 class Schedule:
     """Progress counts time, not pictures, so that a run with a time limit passes through every stage."""
 
-    def __init__(self, images: int, grow: bool) -> None:
-        self.stages = _GROWING if grow else (Stage(),)
+    def __init__(self, images: int, course: Course) -> None:
+        self.stages, self._warm_up = course.stages, course.warm_up
         self._starts = list(accumulate((stage.share for stage in self.stages[:-1]), initial=0.0))
         self._total_cost = images / sum(stage.share / stage.cost for stage in self.stages)
 
@@ -53,5 +67,5 @@ class Schedule:
 
     def learning_rate_factor(self, progress: float) -> float:
         rates = [stage.rate for stage in self.stages]
-        decayed = np.interp(progress, [_WARM_UP, *self._starts[1:], 1], [*rates, 0])
-        return float(min(rates[0] * (0.1 + progress / _WARM_UP), decayed))
+        decayed = np.interp(progress, [self._warm_up, *self._starts[1:], 1], [*rates, 0])
+        return float(min(rates[0] * (0.1 + progress / self._warm_up), decayed))

@@ -3,19 +3,21 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from fmx.core.card import Preprocessing
 from fmx.core.errors import FmxError
 from fmx.data.datasets import Dataset
 from fmx.training.learner import Learner
-from fmx.training.schedule import Schedule, Stage
+from fmx.training.schedule import Course, Schedule, Stage
 
 Teacher = Callable[[Dataset, np.ndarray], np.ndarray]  # gives logits for a batch, or for its changed pictures
-Changes = Callable[..., np.ndarray]  # takes pictures, a seed and `erase`
+Changes = Callable[[Dataset, Preprocessing, Stage, int], np.ndarray]  # takes a seed last
+
+_MOST_REPEATS = 10  # of a rare class's pictures, in one epoch
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ class Position:
     losses: list[float] = field(default_factory=list)
 
 
+def expected_draws(targets: np.ndarray) -> np.ndarray:
+    """Return how often each picture comes in an epoch, so that the classes come equally often."""
+    counts = np.bincount(targets)
+    draws = np.minimum(len(targets) / np.count_nonzero(counts) / counts[targets], _MOST_REPEATS)
+    return draws / draws.mean()
+
+
 class Trainer:
     def __init__(
         self,
@@ -48,18 +57,21 @@ class Trainer:
         epochs: float,
         seed: int,
         changes: Changes,
-        grow: bool,
+        course: Course,
         teacher: Teacher | None,
+        balance: bool = False,
     ) -> None:
         self.position = Position()
         self.history: list[Epoch] = []
         self._recipe, self._data, self._seed, self._teacher = recipe, data, seed, teacher
         self.learner, self._changes = learner, changes
+        self._draws = expected_draws(data.targets) if balance and data.targets is not None else np.ones(len(data))
         # Small data sets get enough steps, and large pictures fit in memory.
         self._batch = min(len(data), int(np.clip(len(data) // 64, 16, 192 if max(recipe.size) <= 64 else 64)))
         self._steps_per_epoch = len(data) // self._batch
         images = max(1, round(epochs * self._steps_per_epoch)) * self._batch
-        self._schedule = Schedule(images, grow)
+        self._schedule = Schedule(images, course)
+        self._order_of = lru_cache(maxsize=1)(self._order)
         learner.grow_to(self._stage.width)
 
     def run(self, validation: Dataset | None, minutes: float | None) -> Iterator[Epoch | None]:
@@ -78,7 +90,7 @@ class Trainer:
             top1 = self._validate(validation) if ended and validation else 0.0
             at.seconds += time.monotonic() - started
             if ended:
-                epoch, size = at.step / self._steps_per_epoch, self._stage_recipe().size[0]
+                epoch, size = at.step / self._steps_per_epoch, self._stage.recipe(self._recipe).size[0]
                 self.history.append(Epoch(epoch, at.seconds / 60, size, float(np.mean(at.losses)), top1))
                 at.losses.clear()
             yield self.history[-1] if ended else None
@@ -96,9 +108,12 @@ class Trainer:
     def _stage(self) -> Stage:
         return self._schedule.stages[self.position.stage]
 
-    def _stage_recipe(self) -> Preprocessing:
-        height, width = (round(side * self._stage.size) for side in self._recipe.size)
-        return replace(self._recipe, size=(height, width))
+    def _order(self, epoch: int) -> np.ndarray:
+        """Each picture comes as often as it is expected to, rounded up or down by chance."""
+        rng = np.random.default_rng([self._seed, 0, epoch])
+        order = rng.permutation(len(self._data))
+        places = np.searchsorted(np.cumsum(self._draws[order]), np.arange(len(order)) + rng.uniform(0.01, 0.99))
+        return rng.permutation(order[places])
 
     def _step(self) -> None:
         at = self.position
@@ -106,10 +121,9 @@ class Trainer:
         self.learner.grow_to(self._stage.width)
         # Randomness follows from the seed and the step alone, so a resumed run equals an unbroken one.
         epoch, index = divmod(at.step, self._steps_per_epoch)
-        order = np.random.default_rng([self._seed, 0, epoch]).permutation(len(self._data))
-        batch = self._data.select(order[index * self._batch : (index + 1) * self._batch])
+        batch = self._data.select(self._order_of(epoch)[index * self._batch : (index + 1) * self._batch])
         seed = int(np.random.default_rng([self._seed, 1, at.step]).integers(2**63))
-        images = self._changes(batch.tensor(self._stage_recipe()), seed, erase=self._stage.erase)
+        images = self._changes(batch, self._recipe, self._stage, seed)
         taught = self._teacher(batch, images) if self._teacher else None
         rate = self._schedule.learning_rate_factor(at.progress)
         at.losses.append(self.learner.learn(images, batch.targets, taught, rate))
@@ -118,7 +132,7 @@ class Trainer:
 
     def _validate(self, validation: Dataset) -> float:
         """Return top-1 against the labels or, without any, against the teacher."""
-        right, recipe = 0, self._stage_recipe()
+        right, recipe = 0, self._stage.recipe(self._recipe)
         for batch in validation.batches(self._batch):
             images, expected = batch.tensor(recipe), batch.targets
             if expected is None and self._teacher:

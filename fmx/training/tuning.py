@@ -1,7 +1,5 @@
 """Tuning a network that already works, for a set time, towards a teacher that sees the same changed pictures."""
 
-from functools import partial
-
 import torch
 from torch import nn
 
@@ -9,9 +7,10 @@ from fmx.core.card import Preprocessing
 from fmx.core.progress import log, progress_bar
 from fmx.data.datasets import Dataset
 from fmx.runtime.scoring import Scoring
-from fmx.training.augment import augment, augment_photos
+from fmx.training.augment import cropped, shifted
 from fmx.training.host import borrowed_torch, torch_device
 from fmx.training.learner import Learner
+from fmx.training.schedule import Course
 from fmx.training.trainer import Teacher, Trainer
 
 # Tuned on ResNet-18, fine-tuned on flowers and cut down. The rate is relative to the size of each channel's weights.
@@ -33,9 +32,9 @@ def tune_network(
     with borrowed_torch(threads), progress_bar("Training", 1) as advance:
         optimizer = torch.optim.Adam(network.to(device).parameters(), _RATE, betas=(0.9, 0.99), fused=True)
         learner = Learner(network, [optimizer], device, scoring.is_multi_label, _LABEL_WEIGHT)
-        changes = partial(augment, flip=True) if recipe.garment else augment_photos
+        changes = shifted if recipe.garment else cropped
         trainer = Trainer(
-            learner, recipe, data, epochs=_MOST_EPOCHS, seed=0, changes=changes, grow=False, teacher=teacher
+            learner, recipe, data, epochs=_MOST_EPOCHS, seed=0, changes=changes, course=Course(), teacher=teacher
         )
         shown = 0.0
         for _ in trainer.run(None, minutes):

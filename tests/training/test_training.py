@@ -16,7 +16,7 @@ from fmx.models.resnet import ResNet
 from fmx.training import fitting
 from fmx.training.batch_norm import add_batch_norm, fold_batch_norm
 from fmx.training.growth import embed
-from fmx.training.schedule import Schedule
+from fmx.training.schedule import GROWING, Schedule
 from fmx.training.trainer import Trainer
 from tests.helpers import COLOURS, colour_folders, sample, save_idx, swatch
 
@@ -85,7 +85,7 @@ def test_the_time_budget_ends_a_run_at_full_size():
 
 
 def test_the_schedule_spends_the_planned_images():
-    schedule, progress, images = Schedule(10_000, grow=True), 0.0, 0
+    schedule, progress, images = Schedule(10_000, GROWING), 0.0, 0
     while progress < 1:
         stage = schedule.stages[schedule.stage_index(progress)]
         progress, images = progress + schedule.progress_per_image(stage), images + 1

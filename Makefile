@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint zoo install-check gpu-check benchmark
+.PHONY: demo test lint test-tools zoo install-check arm-check gpu-check benchmark
 
 demo: $(VENV)/.export
 	$(BIN)/fmx export
@@ -10,6 +10,12 @@ demo: $(VENV)/.export
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q
+
+# What two tests of `fmx package` need beside Python. They skip without it.
+test-tools: $(VENV)/.dev
+	npm install --silent --prefix $(VENV)/web \
+		onnxruntime-web@$$($(BIN)/python -c "from fmx.export.packaging.packager import WEB_RUNTIME as v; print(v)")
+	test -d $(VENV)/onnxruntime-cpp || micromamba create -qy -p $(VENV)/onnxruntime-cpp -c conda-forge "onnxruntime-cpp=*=*cpu*"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,6 +29,9 @@ zoo: $(VENV)/.dev
 install-check: $(VENV)/.dev
 	$(BIN)/pytest -q -m install
 
+arm-check: $(VENV)/.dev
+	$(BIN)/pytest -q -m arm
+
 benchmark: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -34,8 +43,8 @@ gpu-check:
 	.venv-gpu/bin/python -m benchmarks gpu $(ARGS)
 
 EXTRAS.export := export,cpu
-EXTRAS.dev := export,cpu,serve,ray,heic,hf,openvino,dev
-EXTRAS.bench := export,cpu,serve,bench
+EXTRAS.dev := export,cpu,serve,ray,heic,video,hf,openvino,dev
+EXTRAS.bench := export,cpu,serve,video,bench
 
 $(VENV)/.export $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -53,6 +54,32 @@ def small(tmp_path_factory):
     module = helpers.fitted_small_network()
     path = tmp_path_factory.mktemp("small") / "small.onnx"
     return module, fmx.export_model(module, path, preprocessing=helpers.SMALL_RECIPE, labels=FASHION_MNIST)
+
+
+@pytest.fixture(scope="session")
+def shapes_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes data")
+    for seed, (split, count) in enumerate({"train": 1200, "val": 800, "t10k": 6000}.items()):
+        helpers.save_idx(folder, *shapes.draw(count, seed), split=split)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shapes_files(shapes_model, tmp_path_factory):
+    """The shapes model in each form that `optimize` writes."""
+    return shapes.in_each_form(shapes_model[1], tmp_path_factory.mktemp("forms"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, whose camera shows a moving green pattern."""
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium")
+    from playwright.sync_api import sync_playwright
+
+    camera = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=camera)
 
 
 @pytest.fixture(scope="session")

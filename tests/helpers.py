@@ -1,5 +1,6 @@
 """Small models, pictures and data sets that tests make for themselves."""
 
+import csv
 import io
 import json
 import struct
@@ -40,6 +41,11 @@ class Result(NamedTuple):
         assert "Traceback" not in self.err
         last = self.err.splitlines()[-1]
         assert last.startswith("error: ") and all(word in last for word in words), last
+
+
+def rows_of(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def sample():

@@ -2,9 +2,19 @@
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import nn
 
-from fmx.core.card import Preprocessing
+from fmx.core.card import Preprocessing, SecondStage
+from fmx.data.preprocess import to_tensor
+from fmx.graph.packing import pack
+from fmx.graph.shrinking import shrunk
+from fmx.graph.staging import staged
+from fmx.optimizer.standard_form import standardised
+from fmx.optimizer.techniques.precision.calibration import observe
+from fmx.optimizer.techniques.precision.int8 import quantize
+from fmx.runtime.model_file import ModelFile
+from fmx.runtime.scoring import Scoring
 
 NAMES = ("disc", "ring", "bar", "cross")
 SIDE = 32
@@ -35,3 +45,24 @@ def trained_network():
         nn.functional.cross_entropy(network((pictures[:, None] / 255 - 0.4) / 0.2), labels).backward()
         optimizer.step()
     return network.eval()
+
+
+def in_each_form(path, folder):
+    """Return files by kind. They are made without a search, which would choose by the clock."""
+    model, card = standardised(ModelFile.read(path))
+
+    def int8(graph, target="cpu"):
+        return quantize(graph, observe(graph, [to_tensor(draw(64, 99)[0], RECIPE)], 1), "min-max", target=target)
+
+    low = replace(card, precision="int8")
+    both = replace(low, second_stage=SecondStage(margin=1.5, share=0.3), approximate=True)
+    forms = {
+        "fp32": (model, card),
+        "int8": (int8(model), low),
+        "arm": (int8(model, "arm"), replace(low, target="arm")),
+        "two stages": (staged(int8(shrunk(model, (28, 28))), int8(model), 1.5, Scoring()), both),
+        "whole batch": (staged(shrunk(model, (28, 28)), model, 1.5, Scoring(), whole_batch=True), both),
+    }
+    for name, (graph, its_card) in forms.items():
+        (folder / f"{name}.onnx").write_bytes(pack(graph, its_card, name).content)
+    return {name: folder / f"{name}.onnx" for name in forms}

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fmx.cli import options
-from fmx.cli.output import emit, say, table
+from fmx.cli.output import emit, say, say_trtexec, table
 
 _checkpoint = click.argument("checkpoint", type=options.PATH, required=False)
 _spec = options.bundle(
@@ -72,6 +72,7 @@ def export(
             say(f"{report.name} declined in {places} place(s): {reason}")
     say(f"Verified: {result.parity}")
     say(f"Wrote {result.path} ({result.path.stat().st_size / 1e6:.1f} MB)")
+    say_trtexec(result.path)
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from fmx.cli import options
-from fmx.cli.output import emit, say, shape, table
+from fmx.cli.output import emit, say, say_trtexec, shape, table
 from fmx.core.errors import some
 
 if TYPE_CHECKING:
@@ -50,10 +50,15 @@ def inspect(model: Path | None, as_json: bool) -> None:
     say(f"Labels: {some(card.labels, 10)}")
     say(f"Preprocessing: {card.preprocessing}")
     say(f"Scores: {card.task}, {'logits' if card.activation in (None, 'none') else f'after {card.activation}'}")
+    if calibration := card.calibration:
+        say(
+            f"Calibrated: temperature {calibration.temperature:.3g}; it keeps {calibration.keep:g}% of its own pictures"
+        )
     say(f"Source: {card.source.architecture} {card.source.options or ''} {card.source.sha256}")
     say(f"Steps: {', '.join(card.steps)}; {card.precision} for {card.target}")
     for step, figures in card.measured.items():
         say(f"Measured by {step}: {msgspec.json.encode(figures).decode()}")
+    say_trtexec(result.model)
 
 
 def _rows(result: "Inspection") -> Iterator[Sequence[object] | None]:

@@ -7,16 +7,11 @@ import sys
 
 import click
 
-from fmx.cli import doctor, evaluate, export, infer, inspect, optimize, profile, serve, train
-from fmx.cli.output import NoteHandler, note
-from fmx.cli.process import admit_large_pictures, collect_garbage_less_often
+from fmx.cli import calibrate, doctor, evaluate, export, infer, inspect, optimize, package, profile, serve, train
+from fmx.cli.process import Terminated, admit_large_pictures, collect_garbage_less_often
 from fmx.core.errors import FmxError, first_line
 from fmx.core.extras import explain_missing_extra
-from fmx.core.progress import log
-
-
-class _Terminated(BaseException):
-    """SIGTERM as an exception, since unwinding removes half-written files."""
+from fmx.core.progress import log_to_stderr, note
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -26,16 +21,15 @@ def cli() -> None:
 
 
 for command in (
-    export.export, export.verify, inspect.inspect, optimize.optimize, infer.infer, evaluate.evaluate,
-    profile.profile, serve.serve, train.train, train.distill, doctor.doctor,
+    export.export, export.verify, inspect.inspect, optimize.optimize, calibrate.calibrate, infer.infer,
+    evaluate.evaluate, profile.profile, serve.serve, package.package, train.train, train.distill, doctor.doctor,
 ):  # fmt: skip
     cli.add_command(command)
 
 
 def run(arguments: list[str] | None = None) -> int:
     """With no `arguments`, click reads the command line itself, and expands wildcards where Windows' shells do not."""
-    log.handlers, log.propagate = [NoteHandler()], False
-    log.setLevel(logging.INFO)
+    log_to_stderr(logging.INFO)
     try:
         with explain_missing_extra():
             status = cli.main(arguments, "fmx", standalone_mode=False)
@@ -50,7 +44,7 @@ def run(arguments: list[str] | None = None) -> int:
     except (click.Abort, KeyboardInterrupt):
         note("interrupted")
         return 130
-    except _Terminated:
+    except Terminated:
         note("terminated")
         return 143
     except FmxError as error:
@@ -65,7 +59,7 @@ def run(arguments: list[str] | None = None) -> int:
 
 
 def _terminate(*_: object) -> None:
-    raise _Terminated
+    raise Terminated
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fmx.cli import options
-from fmx.cli.output import emit, say, table
+from fmx.cli.output import emit, say, say_trtexec, table
 from fmx.cli.process import keep_freed_memory
 from fmx.core.files import claim
 
@@ -56,5 +56,6 @@ def optimize(html: Path | None, as_json: bool, **settings: Any) -> None:
         for line in report.summary(result):
             say(line)
         say(f"Wrote {result.path} ({result.path.stat().st_size / 1e6:.1f} MB). Run it with:")
-        device = "" if settings["target"] == "cpu" else f" --device {settings['target']}"
+        device = "" if settings["target"] in ("cpu", "arm") else f" --device {settings['target']}"
         say(f"  fmx infer -m {shlex.quote(str(result.path))}{device} image.png")
+        say_trtexec(result.path)

@@ -25,6 +25,19 @@ class Number(click.FloatRange):
         return number
 
 
+class Percent(Number):
+    name = "percent"
+
+    def __init__(self) -> None:
+        super().__init__(0, 100)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number = super().convert(value, param, ctx)
+        if 0 < number < 1:
+            self.fail(f"it is a percent, from 1 to 100; did you mean {100 * number:g}?", param, ctx)
+        return number
+
+
 class ReportPath(click.Path):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         from fmx.data.folders import check_not_data
@@ -91,7 +104,7 @@ task = click.option(
 )
 target = click.option(
     "--target",
-    type=click.Choice(["cpu", "openvino", "cuda", "tensorrt"]),
+    type=click.Choice(["cpu", "openvino", "arm", "cuda", "tensorrt"]),
     default="cpu",
     show_default=True,
     help="Where the file will run.",
@@ -99,6 +112,18 @@ target = click.option(
 max_drop = click.option(
     "--max-drop", type=Number(0, 100), default=0.5, show_default=True, help="Points of top-1 that may be lost."
 )
+
+
+def models(purpose: str) -> Decorator:
+    return click.option(
+        "-m",
+        "--model",
+        "models",
+        type=PATH,
+        multiple=True,
+        callback=lambda _, __, paths: paths or (None,),
+        help=f"Model file. {purpose}  [default: artifacts/model.onnx, else the bundled edge model]",
+    )
 
 
 def data(purpose: str, required: bool = False) -> Decorator:

@@ -1,23 +1,14 @@
 """Printing: results to standard output, notes to standard error, and users' text always as text."""
 
 import json
-import logging
 import math
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import click
 
-from fmx.reports.text import printable
-
-
-class NoteHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+from fmx.core.progress import printable
 
 
 def say(text: str) -> None:
@@ -48,6 +39,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object] | None], text
         else:
             grid.add_row(*(Text(printable(str(cell))) for cell in row))
     Console(width=None if sys.stdout.isatty() else 240).print(grid, "")
+
+
+def say_trtexec(path: Path | str) -> None:
+    from fmx.reports.trtexec import trtexec_lines
+    from fmx.runtime.model_file import ModelFile
+
+    for line in trtexec_lines(ModelFile.read(path)):
+        say(line)
 
 
 def shape(sizes: Sequence[int]) -> str:

@@ -8,6 +8,10 @@ import warnings
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
+class Terminated(BaseException):
+    """SIGTERM as an exception, since unwinding removes half-written files."""
+
+
 def collect_garbage_less_often() -> None:
     """At Python 3.11's default, loading NumPy and Pillow sets off many collections that find nothing."""
     gc.set_threshold(20_000)

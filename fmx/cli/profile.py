@@ -12,6 +12,7 @@ import msgspec
 from fmx.cli import options
 from fmx.cli.output import emit, optional, say, table
 from fmx.core.files import claim
+from fmx.core.progress import note
 
 if TYPE_CHECKING:
     from fmx.profiler.measurement import Measurement
@@ -24,9 +25,7 @@ if TYPE_CHECKING:
 @click.option(
     "--batch",
     type=options.Several(click.IntRange(1, 1024), "N"),
-    default="1,16",
-    show_default=True,
-    help="Batch sizes.",
+    help="Batch sizes.  [default: 1,16; with --max-latency, 1]",
 )
 @click.option(
     "--device",
@@ -48,14 +47,17 @@ if TYPE_CHECKING:
     "--tune", is_flag=True, help="Find and save the batch size, threads and sessions with the best throughput."
 )
 @click.option(
-    "--max-latency", type=options.ABOVE_ZERO, metavar="MS", help="With --tune: the longest that a batch may take."
+    "--max-latency",
+    type=options.ABOVE_ZERO,
+    metavar="MS",
+    help="Exit with status 1 if a p99 is longer. With --tune, the plan keeps within it.",
 )
 @options.html
 @options.as_json
 def profile(
     models: tuple[Path, ...],
     more_models: tuple[Path, ...],
-    batch: tuple[int, ...],
+    batch: tuple[int, ...] | None,
     device: tuple[str, ...],
     threads: tuple[int, ...] | None,
     seconds: float,
@@ -66,21 +68,20 @@ def profile(
     max_latency: float | None,
     html: Path | None,
     as_json: bool,
-) -> None:
+) -> int:
     """Measure latency and throughput, with the models taking turns."""
     from fmx.profiler import measurement, tuner
 
     files, thread_counts = (models + more_models) or (None,), threads or (None,)
-    if max_latency and not tune:
-        raise click.UsageError("--max-latency needs --tune.")
+    gate = None if tune else max_latency
     click.get_current_context().with_resource(claim(html, inputs=files))
     for settings in product(files, device, thread_counts) if tune else ():
         _print_tuning(tuner.tune(*settings, max_latency, seconds / 2), as_json)
     if tune and not (html or layers):
-        return
+        return 0
     measurements = measurement.profile(
         files,
-        batch,
+        batch or ((1,) if gate else (1, 16)),
         devices=device,
         threads=thread_counts,
         seconds=seconds,
@@ -98,6 +99,12 @@ def profile(
         from fmx.reports.pages import write_profile_page
 
         write_profile_page(html, measurements)
+    late = [each for each in measurements if gate and each.p99_ms > gate]
+    for each in late:
+        note(
+            f"error: {each.model} has a p99 of {each.p99_ms:.2f} ms at batch {each.batch}, past --max-latency {gate:g}"
+        )
+    return int(bool(late))
 
 
 def _print_measurements(measurements: Sequence["Measurement"]) -> None:

@@ -55,29 +55,26 @@ _limits = options.bundle(
 
 
 @click.command()
-@options.model
+@options.models("Repeat it to serve several, each under its file's stem.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but a loopback address needs an API key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", help="Require 'Authorization: Bearer KEY'.  [default: $FMX_API_KEY]")
 @click.option("--allow-anonymous", is_flag=True, help="Serve other machines with no API key.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, options.MAX_THREADS),
+    help="Processes.  [default: one for each core; 1 on a GPU]",
+)
+@click.option("--cors", multiple=True, metavar="ORIGIN", help="Let pages from this origin, or from *, call the server.")
 @_limits
 @options.labels
 @options.task
 @options.preprocessing
 @options.device
 @options.threads
-def serve(
-    model: Path | None,
-    host: str,
-    port: int,
-    api_key: str | None,
-    allow_anonymous: bool,
-    limits: dict[str, Any],
-    **settings: Any,
-) -> None:
-    """Serve a model over HTTP: /predict, the Open Inference Protocol, and a page to try it."""
+def serve(models: tuple[Path | None, ...], api_key: str | None, limits: dict[str, Any], **settings: Any) -> None:
+    """Serve models over HTTP: /predict, the Open Inference Protocol, and a page to try them. SIGHUP reloads them."""
     from fmx.server import listener
 
     api_key = os.environ.get("FMX_API_KEY") if api_key is None else api_key  # click would take an empty one as unset
-    classifier = listener.Classifier(model, **settings)
-    listener.serve(classifier, host, port, api_key=api_key, allow_anonymous=allow_anonymous, limits=Limits(**limits))
+    listener.serve(models, api_key=api_key, limits=Limits(**limits), owns_process=True, **settings)

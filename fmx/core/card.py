@@ -19,7 +19,7 @@ Layout = Literal["nchw", "nhwc"]
 Task = Literal["single-label", "multi-label"]
 Activation = Literal["none", "softmax", "log-softmax", "sigmoid"]
 Precision = Literal["fp32", "fp16", "int8"]
-Target = Literal["cpu", "openvino", "cuda", "tensorrt"]
+Target = Literal["cpu", "openvino", "arm", "cuda", "tensorrt"]
 
 
 def check_choice(name: str, value: object, choices: Any) -> None:
@@ -69,6 +69,10 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         """Of the model's input, without the batch."""
         return (self.channels, *self.size) if self.layout == "nchw" else (*self.size, self.channels)
 
+    @property
+    def uncropped_size(self) -> tuple[int, int]:
+        return int(self.size[0] / self.crop + 1e-6), int(self.size[1] / self.crop + 1e-6)
+
     def __str__(self) -> str:
         return (
             f"{'x'.join(map(str, self.shape))}, {self.resize} {self.filter}, crop {self.crop:g}, "
@@ -93,6 +97,11 @@ class SecondStage(msgspec.Struct, frozen=True, kw_only=True):
     share: float  # of the pictures that did, when it was confirmed
 
 
+class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    temperature: Annotated[float, msgspec.Meta(gt=0)]  # the logits are divided by it, to give confidences
+    keep: float  # the percent of its own pictures that the file's `unknown` output was set to accept
+
+
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     version: int = CARD_VERSION
     labels: tuple[str, ...] = ()
@@ -105,6 +114,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     target: Target = "cpu"
     approximate: bool = False  # whether it only imitates its source, by more than rounding
     second_stage: SecondStage | None = None
+    calibration: Calibration | None = None
     steps: tuple[str, ...] = ()
     measured: dict[str, Any] = {}
 

@@ -21,7 +21,8 @@ _MODULES = {
         "scipy",
         "matplotlib",
     ),
-    "serve": ("starlette", "uvicorn", "httptools", "prometheus_client", "python_multipart"),
+    "serve": ("granian", "starlette", "prometheus_client", "python_multipart"),
+    "video": ("av",),
     "hf": ("transformers",),
     "ray": ("ray", "pyarrow", "pandas"),
 }

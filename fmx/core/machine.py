@@ -3,6 +3,8 @@
 import math
 import os
 import platform
+import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -29,6 +31,10 @@ def cpu_quotas(root: Path, membership: str) -> list[int]:
     return quotas
 
 
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
 def describe_machine() -> str:
     lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
     info = {key.strip(): value.strip() for key, _, value in lines}
@@ -49,6 +55,18 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
         for name in variables:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextmanager
+def kept_signals() -> Iterator[list[int]]:
+    """Yield the signals that stop or reload a server, if this thread may handle them, and put their handlers back."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    before = {int(each): signal.getsignal(each) for each in signal.Signals if each.name in names}
+    try:
+        yield list(before)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _read(path: Path) -> str:

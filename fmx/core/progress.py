@@ -2,11 +2,32 @@
 
 import io
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 
 log = logging.getLogger("fmx")
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def printable(text: str) -> str:
+    """Spell out control characters and undecodable bytes, which a terminal would obey or choke on."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    sys.stderr.write(f"{printable(text)}\n")
+
+
+def log_to_stderr(level: int) -> None:
+    """For a process that is fmx's own."""
+    log.handlers, log.propagate = [_NoteHandler()], False
+    log.setLevel(level)
 
 
 @contextmanager

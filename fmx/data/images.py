@@ -7,7 +7,7 @@ import os
 import re
 import struct
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
@@ -15,7 +15,12 @@ from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 from fmx.core.errors import FmxError, ImageError, LimitError, first_line
 from fmx.core.extras import install_line
 
-Picture = str | os.PathLike[str] | bytes | bytearray | io.IOBase | Image.Image | np.ndarray
+
+class ArrayLike(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
+Picture = str | os.PathLike[str] | bytes | bytearray | io.IOBase | Image.Image | ArrayLike
 
 Background = Callable[[Image.Image], int]  # the grey level to put behind an RGBA picture
 

@@ -67,7 +67,7 @@ def _resize_and_crop(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     """Resize and crop with the rounding of torchvision and timm, so that the pixels equal theirs."""
     height, width = recipe.size
     resample = Image.Resampling[recipe.filter.upper()]
-    full_height, full_width = (int(side / recipe.crop + 1e-6) for side in recipe.size)
+    full_height, full_width = recipe.uncropped_size
     if recipe.resize == "short-side":
         if image.width * full_height <= image.height * full_width:
             full_height = full_width * image.height // image.width

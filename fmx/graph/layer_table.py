@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.operators import operator_of
-from fmx.runtime.model_file import Block, Layer
+from fmx.runtime.model_file import UNKNOWN, Block, Layer
 
 _PLUMBING = ("QuantizeLinear", "DequantizeLinear", "Cast")
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -103,9 +103,8 @@ def _find_blocks(
         fork = reduce(meet, inputs)
         for value in node.outputs:
             order[value], dominator[value] = len(order), fork
-        if len(inputs) < 2 or not (
-            graphs.is_op(node, "Add") or (graphs.is_op(node, "Concat") and graphs.on_channels(node))
-        ):
+        is_join = graphs.is_op(node, "Add") or (graphs.is_op(node, "Concat") and graphs.on_channels(node))
+        if len(inputs) < 2 or not is_join or f"{UNKNOWN}/" in graphs.name_of(node):
             continue
         members = _between(fork, node, flowing)
         if any(graphs.is_op(member, *_WEIGHTED) for member in members):

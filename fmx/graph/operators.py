@@ -28,6 +28,8 @@ OPERATORS = {
     "Pow": Operator(replay="torch.pow", is_elementwise=True),
     "Sqrt": Operator(replay="torch.sqrt", is_elementwise=True),
     "Exp": Operator(replay="torch.exp", is_elementwise=True),
+    "Log": Operator(replay="torch.log", is_elementwise=True),
+    "Min": Operator(replay="min", is_elementwise=True),
     "Neg": Operator(replay="torch.neg", is_elementwise=True),
     "Identity": Operator(replay="torch.clone", is_elementwise=True, keeps_channels=True),
     "Relu": Operator(
@@ -68,7 +70,13 @@ OPERATORS = {
     "Expand": Operator(replay="expand"),
     "Squeeze": Operator(replay="squeeze"),
     "Unsqueeze": Operator(replay="unsqueeze"),
-    "ReduceMean": Operator(replay="mean"),
+    "ReduceMean": Operator(replay="reduce"),
+    "ReduceSum": Operator(replay="reduce"),
+    "ReduceMax": Operator(replay="reduce"),
+    "LpNormalization": Operator(replay="normalize"),
+    "TopK": Operator(replay="top_k"),
+    "GatherND": Operator(replay="chosen_rows"),
+    "Pad": Operator(replay="pad"),
     "Flatten": Operator(replay="flatten"),
     "Reshape": Operator(replay="reshape"),
 }

@@ -4,6 +4,7 @@ import math
 import pkgutil
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,19 +15,23 @@ from torch.nn import functional
 from fmx.graph import graphs
 from fmx.graph.operators import operator_of
 
-Step = Callable[..., Tensor]
+Step = Callable[..., Any]  # gives a tensor, or a tuple of them
 
 
 def step_for(node: ir.Node) -> Step | None:
     """Return what the node does to its inputs, or None if that is not known."""
     name = operator_of(node).replay
     takes_tensors = all(isinstance(value.type, ir.TensorType) for value in graphs.operands(node))
-    if not name or not takes_tensors or len(node.outputs) != 1:
+    if not name or not takes_tensors or len(node.outputs) != (2 if node.op_type == "TopK" else 1):
         return None
     if name in _BUILDERS:
         return _BUILDERS[name](node)
     is_exact = node.outputs[0].dtype == ir.DataType.FLOAT or node.op_type != "Div"  # ONNX's truncates integers
     return pkgutil.resolve_name(name) if is_exact else None
+
+
+def by_output(node: ir.Node, result: Tensor | tuple[Tensor, ...]) -> dict[ir.Value, Tensor]:
+    return dict(zip(node.outputs, result if isinstance(result, tuple) else [result], strict=True))
 
 
 def _reshape(node: ir.Node) -> Step:
@@ -86,9 +91,29 @@ def _layer_norm(node: ir.Node) -> Step:
     return lambda x, scale, shift=None: normalise(x, scale.shape, scale, shift)
 
 
-def _mean(node: ir.Node) -> Step | None:
+def _reduce(node: ir.Node) -> Step | None:
+    reduce = {"ReduceMean": torch.mean, "ReduceSum": torch.sum, "ReduceMax": torch.amax}[node.op_type]
     axes, keeps = graphs.constant(node, 1), bool(graphs.attribute(node, "keepdims", 1))
-    return None if axes is None else lambda x, _: x.mean(axes.tolist(), keeps)
+    return None if axes is None else lambda x, _: reduce(x.float(), axes.tolist(), keeps)  # type: ignore[operator]
+
+
+def _top_k(node: ir.Node) -> Step:
+    axis, largest = graphs.attribute(node, "axis", -1), bool(graphs.attribute(node, "largest", 1))
+    return lambda x, count: x.topk(int(count), axis, largest)
+
+
+def _chosen_rows(node: ir.Node) -> Step | None:
+    """Which tokens merge is a choice. Its softmax is so steep that a gradient through it would be noise."""
+    if graphs.attribute(node, "batch_dims") != 1 or "/merge/" not in graphs.name_of(node):
+        return None
+    return lambda x, rows: x.detach().take_along_dim(rows, dim=1)
+
+
+def _pad(node: ir.Node) -> Step | None:
+    pads = graphs.constant(node, 1)
+    if pads is None or len(graphs.operands(node)) > 2 or graphs.attribute(node, "mode", "constant") != "constant":
+        return None
+    return lambda x, *_: functional.pad(x, pads.reshape(2, -1).T[::-1].ravel().tolist())
 
 
 def _batch_norm(node: ir.Node) -> Step:
@@ -162,5 +187,12 @@ _BUILDERS: dict[str, Callable[[ir.Node], Step | None]] = {
     "resize": _resize,
     "space_to_depth": _space_to_depth,
     "layer_norm": _layer_norm,
-    "mean": _mean,
+    "reduce": _reduce,
+    "top_k": _top_k,
+    "chosen_rows": _chosen_rows,
+    "pad": _pad,
+    "min": lambda node: torch.minimum if len(node.inputs) == 2 else None,
+    "normalize": lambda node: partial(
+        functional.normalize, p=graphs.attribute(node, "p", 2), dim=graphs.attribute(node, "axis", -1)
+    ),
 }

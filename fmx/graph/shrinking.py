@@ -21,6 +21,15 @@ def size_step(model: ir.Model) -> int:
     return max(4, int(graphs.window(stem)[1].max())) if stem else 4
 
 
+def scaled_size(model: ir.Model, scale: float) -> Size:
+    step, (height, width) = size_step(model), graphs.sizes(model.graph.inputs[0])[1:]
+    return step * round(height * scale / step), step * round(width * scale / step)
+
+
+def spelt(size: Size) -> str:
+    return f"{size[0]} px" if size[0] == size[1] else f"{size[0]}x{size[1]} px"
+
+
 def shrunk(model: ir.Model, size: Size) -> ir.Model:
     """Return a copy with the same input. Raises Decline where the size is built into the weights or the graph."""
     model = model.clone()

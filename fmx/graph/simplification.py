@@ -35,6 +35,7 @@ PLAIN_BRANCHES = (
 )
 PASSES: dict[Target, tuple[Rewrite, ...]] = {
     "cpu": (*_EVERYWHERE, *_FEWER_ACTIVATIONS),
+    "arm": (*_EVERYWHERE, *_FEWER_ACTIVATIONS),
     "openvino": _EVERYWHERE,  # it fuses an activation only next to its convolution
     "cuda": (*_EVERYWHERE, *MERGE_BRANCHES, *_FEWER_ACTIVATIONS),
     "tensorrt": _EVERYWHERE,  # TensorRT merges siblings itself, and fuses an activation only next to its convolution

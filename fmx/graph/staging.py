@@ -2,8 +2,10 @@
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from fmx.graph import graphs
+from fmx.graph.appending import Appender
 from fmx.runtime.scoring import Scoring
 from fmx.runtime.stages import MARGIN_NAME, SECOND_STAGE
 
@@ -17,41 +19,95 @@ def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring, w
     graph, source, quick = model.graph, model.graph.inputs[0], model.graph.outputs[0]
     quick.name = "first_logits"
     limit = graphs.new_constant(graph, MARGIN_NAME, np.full(1, margin, np.float32))
-    leads = _leads(graph, quick, scoring)
-    is_needed = _add(graph, "Less", [_add(graph, "ReduceMin", [leads], keepdims=0), limit])
+    add = Appender(graph, "gate/")
+    leads = _leads(graph, add, quick, scoring)
+    is_needed = add("Less", add("ReduceMin", leads, keepdims=0), limit)
 
     careful = ir.Graph([], [], nodes=[], name="second stage")
-    is_close = _add(careful, "Less", [leads, limit], "each")
+    inside = Appender(careful, "gate/close ")
+    is_close = inside("Less", leads, limit)
     if whole_batch:
-        careful.outputs.append(_add(careful, "Where", [is_close, _move(later, careful, source), quick]))
+        careful.outputs.append(inside("Where", is_close, _move(later, careful, source), quick))
     else:
-        rows = _add(
-            careful, "Gather", [_add(careful, "NonZero", [is_close]), _constant(careful, "first_axis", 0)], "rows"
-        )
-        pictures = _add(careful, "Gather", [source, rows], "pictures")
+        rows = inside("Gather", inside("NonZero", is_close), 0)
+        pictures = inside("Gather", source, rows)
         pictures.shape, pictures.type = ir.Shape(["close_calls", *graphs.sizes(source)]), source.type
         answers = _move(later, careful, pictures)
-        places = _add(careful, "Unsqueeze", [rows, _constant(careful, "last_axis", [1])])
-        careful.outputs.append(_add(careful, "ScatterND", [quick, places, answers]))
+        careful.outputs.append(inside("ScatterND", quick, inside("Unsqueeze", rows, [1]), answers))
     untouched = ir.Graph([], [], nodes=[], name="first stage alone")
-    untouched.outputs.append(_add(untouched, "Identity", [quick]))
+    untouched.outputs.append(Appender(untouched, "gate/clear ")("Identity", quick))
 
-    graph.outputs[0] = result = _add(graph, "If", [is_needed], then_branch=careful, else_branch=untouched)
+    graph.outputs[0] = result = add("If", is_needed, then_branch=careful, else_branch=untouched)
     for value in (result, careful.outputs[0], untouched.outputs[0]):
         value.shape, value.type = quick.shape, quick.type
     result.name = "logits"
     return model
 
 
-def _leads(graph: ir.Graph, logits: ir.Value, scoring: Scoring) -> ir.Value:
+class Gate:
+    """The If of a graph that `staged` made."""
+
+    def __init__(self, node: ir.Node) -> None:
+        self._node = node
+        self.careful, self._untouched = (graphs.attribute(node, name) for name in ("then_branch", "else_branch"))
+        self._join = self.careful.outputs[0].producer()
+        self._places = (2, 1) if self._join.op_type == "Where" else (0, 2)  # of each stage's logits, in the join
+        self.first_logits, self.second_logits = (graphs.operand(self._join, index) for index in self._places)
+
+    @classmethod
+    def of(cls, model: ir.Model) -> "Gate | None":
+        node = next((node for node in model.graph if graphs.name_of(node).startswith("gate/If")), None)
+        return cls(node) if node else None
+
+    def joined(self, first: ir.Value, second: ir.Value) -> ir.Value:
+        """Return one more output of the If, which has the row of whichever stage answered each picture."""
+        inputs = list(self._join.inputs)
+        inputs[self._places[0]], inputs[self._places[1]] = first, second
+        self.careful.outputs.append(Appender(self.careful, "gate/also close ")(self._join.op_type, *inputs))
+        self._untouched.outputs.append(Appender(self._untouched, "gate/also clear ")("Identity", first))
+        self._node.resize_outputs(2)
+        self._node.outputs[1].name = "gate/also"
+        for value in (self._node.outputs[1], self.careful.outputs[1], self._untouched.outputs[1]):
+            value.shape, value.type = ir.Shape([None, 1]), ir.TensorType(ir.DataType.FLOAT)
+        return self._node.outputs[1]
+
+    def drop_joined(self) -> None:
+        for branch in (self.careful, self._untouched):
+            while len(branch.outputs) > 1:
+                branch.outputs.pop()
+        self._node.resize_outputs(1)
+
+    def open(self) -> None:
+        """Move the second stage into the main graph, where it sees every picture and its values can be read."""
+        graph, nodes, weights = self._node.graph, list(self.careful), list(self.careful.initializers.values())
+        assert graph is not None
+        graph.initializers[MARGIN_NAME].const_value = ir.tensor(np.full(1, np.inf, np.float32), name=MARGIN_NAME)
+        self.careful.outputs.clear()
+        self.careful.remove(nodes)
+        self.careful.initializers.clear()
+        for weight in weights:
+            graph.register_initializer(weight)
+        graph.insert_before(self._node, nodes)
+
+
+def drop_second_output(model: ir.Model) -> None:
+    """Leave only the scores, and what computes them."""
+    while len(model.graph.outputs) > 1:
+        model.graph.outputs.pop()
+    RemoveUnusedNodesPass()(model)
+    if gate := Gate.of(model):
+        gate.drop_joined()
+        RemoveUnusedNodesPass()(model)
+
+
+def _leads(graph: ir.Graph, add: Appender, logits: ir.Value, scoring: Scoring) -> ir.Value:
     """Return a column with `Scoring.margins` of each picture."""
     if scoring.is_multi_label or graphs.channel_count(logits) == 1:
-        return _add(graph, "ReduceMin", [_add(graph, "Abs", [logits]), _constant(graph, "tags", [1])], "tags")
-    best = ir.node("TopK", [logits, _constant(graph, "two", [2])], num_outputs=2, name="gate/TopK")
-    best.outputs[0].name, best.outputs[1].name = "gate/best", "gate/classes"
+        return add("ReduceMin", add("Abs", logits), [1])
+    best = ir.node("TopK", [logits, graphs.new_constant(graph, "gate/two", np.array([2]))], num_outputs=2)
+    best.name, best.outputs[0].name, best.outputs[1].name = "gate/TopK", "gate/best", "gate/classes"
     graph.append(best)
-    difference = graphs.new_constant(graph, "gate/difference", np.array([[1], [-1]], np.float32))
-    return _add(graph, "MatMul", [best.outputs[0], difference])
+    return add("MatMul", best.outputs[0], [[1.0], [-1.0]])
 
 
 def _move(model: ir.Model, branch: ir.Graph, source: ir.Value) -> ir.Value:
@@ -71,14 +127,3 @@ def _move(model: ir.Model, branch: ir.Graph, source: ir.Value) -> ir.Value:
         branch.register_initializer(weight)
     branch.extend(nodes)
     return output
-
-
-def _constant(graph: ir.Graph, name: str, values: int | list[int]) -> ir.Value:
-    return graphs.new_constant(graph, f"gate/{name}", np.array(values, np.int64))
-
-
-def _add(graph: ir.Graph, op_type: str, inputs: list[ir.Value], detail: str = "", **attributes: object) -> ir.Value:
-    node = ir.node(op_type, inputs, attributes, name=f"gate/{op_type} {detail}".strip())  # type: ignore[arg-type]
-    node.outputs[0].name = f"{node.name}:out"
-    graph.append(node)
-    return node.outputs[0]

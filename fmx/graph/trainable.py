@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fmx.core.errors import FmxError
 from fmx.graph import graphs
-from fmx.graph.replay import step_for
+from fmx.graph.replay import by_output, step_for
 
 _BIAS_SCALE = 0.1
 
@@ -55,7 +55,8 @@ class TrainableGraph(nn.Module):
         known = {value: each.to(x.device) for value, each in self._constants.items()} | {graph.inputs[0]: x}
         for node, step in self._steps.items():
             inputs = [known.get(value) for value in node.inputs]
-            known[node.outputs[0]] = step(*([inputs[0], *self._weights[node]()] if node in self._weights else inputs))
+            inputs = [inputs[0], *self._weights[node]()] if node in self._weights else inputs
+            known |= by_output(node, step(*inputs))
         return known[graph.outputs[0]]
 
     @torch.no_grad()

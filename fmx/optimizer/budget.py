@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
+from fmx.optimizer.temperature import chance_of, fitted_sharpness
 from fmx.runtime.scoring import Scoring, agree
 
 _TEST_SET = 10_000  # the pictures on which a user might check the budget
@@ -70,9 +70,9 @@ class Reference:
     def __init__(self, logits: np.ndarray, targets: np.ndarray | None, scoring: Scoring, trained_on: bool) -> None:
         self._logits, self._targets, self._scoring = logits, targets, scoring
         self._answers, self._leads = scoring.answers(logits), scoring.margins(logits)
-        self._sharpness = 1.0 if targets is None else self._fitted_sharpness(targets)
+        self._sharpness = 1.0 if targets is None else fitted_sharpness(scoring, logits, targets, most=4)
         self._sure = scoring.probabilities(self._sharpness * logits)
-        right = self._chance_of(self._answers) if targets is None else agree(self._answers, targets)
+        right = chance_of(self._answers, self._sure) if targets is None else agree(self._answers, targets)
         error = (np.sum(1.0 - right) + 0.5) / len(logits)
         doubt = float(np.clip(math.sqrt(_UNMEMORISED_ERROR / error), _LEAST_DOUBT, _MOST_DOUBT))
         self.doubt = doubt if trained_on else 1.0
@@ -83,7 +83,7 @@ class Reference:
         if self._targets is None:
             costs, counted = 100.0 * changed, {}
         else:
-            costs = 100 * (self._chance_of(self._answers) - self._chance_of(answers))
+            costs = 100 * (chance_of(self._answers, self._sure) - chance_of(answers, self._sure))
             was_right = agree(self._answers, self._targets)
             lost = 100.0 * was_right - 100.0 * agree(answers, self._targets)
             counted = {"original_top1": 100 * was_right.mean(), "drop": lost.mean(), "drop_error": lost.std() / root}
@@ -130,18 +130,3 @@ class Reference:
     def _finite(self, logits: np.ndarray) -> np.ndarray:
         """NaN is a wrong answer."""
         return np.where(np.isfinite(logits).all(1, keepdims=True), logits, -self._logits)
-
-    def _chance_of(self, answers: np.ndarray, sure: np.ndarray | None = None) -> np.ndarray:
-        sure = self._sure if sure is None else sure
-        if self._scoring.is_multi_label:
-            return np.where(answers, sure, 1 - sure).prod(axis=1)
-        return sure[np.arange(len(answers)), answers]
-
-    def _fitted_sharpness(self, targets: np.ndarray) -> float:
-        """Fit the temperature to the labels: label smoothing alone skews confidences severalfold."""
-
-        def surprise(sharpness: float) -> float:
-            chances = self._chance_of(targets, self._scoring.probabilities(sharpness * self._logits))
-            return float(-np.log(chances.clip(1e-30)).mean())
-
-        return float(minimize_scalar(surprise, bounds=(0.25, 4), options={"xatol": 0.002}).x)

@@ -14,13 +14,14 @@ from fmx.core.files import ARTIFACTS, StrPath, check_writable, claim
 from fmx.core.progress import progress_bar
 from fmx.data.data_folders import DataFolder
 from fmx.data.datasets import Dataset
+from fmx.data.validation import with_validation
 from fmx.export.exporter import export_checkpoint
 from fmx.optimizer.pictures import MIN_IMAGES
 from fmx.optimizer.search import optimize
 from fmx.runtime.classifier import Classifier
 from fmx.runtime.engines.session import random_batch
 from fmx.runtime.timing import take_turns
-from fmx.training.fitting import fit_network, with_validation
+from fmx.training.fitting import fit_network
 from fmx.training.settings import TrainSettings, settled
 
 DEFAULT_STUDENT = ARTIFACTS / "student.onnx"

@@ -11,7 +11,7 @@ from msgspec import structs
 from fmx.core.card import Precision, Target, Task
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath, claim, write_atomically
-from fmx.core.machine import usable_cpus
+from fmx.core.machine import is_arm, usable_cpus
 from fmx.core.progress import log, progress_bar, silenced
 from fmx.data.datasets import Dataset
 from fmx.data.labels import Labels
@@ -51,6 +51,7 @@ _ON_A_CPU = (
 TECHNIQUES: dict[Target, tuple[Technique, ...]] = {
     "cpu": _ON_A_CPU,
     "openvino": _ON_A_CPU,
+    "arm": _ON_A_CPU,
     "cuda": (gpu_precision.fp16,),
     "tensorrt": (gpu_precision.fp16, gpu_precision.symmetric_int8),
 }
@@ -137,6 +138,10 @@ def _check_training(graph: ir.Model, minutes: float, cuts_down: bool) -> None:
 
 
 def _device_for(file: ModelFile, target: Target) -> tuple[str, bool]:
+    if target == "arm":
+        if not is_arm():
+            log.warning("this is no Arm processor, so its own times stand in for the target's")
+        target = "cpu"
     try:
         log.info(f"model {file.path} on {open_session(file, target).provider}")
     except DeviceError as error:

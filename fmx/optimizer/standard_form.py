@@ -1,15 +1,17 @@
 """Bringing any FP32 classifier file to the form that the techniques work on: float32 NCHW batches in, logits out."""
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from msgspec.structs import replace
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from fmx.core.card import Card
-from fmx.core.errors import FmxError, first_line
+from fmx.core.errors import FmxError
+from fmx.core.progress import log
 from fmx.graph import graphs
+from fmx.graph.packing import unpack
 from fmx.graph.simplification import PLAIN_BRANCHES, clean_up, run_passes
+from fmx.graph.staging import drop_second_output
 from fmx.runtime.model_file import ACTIVATIONS, ModelFile
 
 _OPERATORS = {activation: op_type for op_type, activation in ACTIVATIONS.items()}
@@ -17,19 +19,22 @@ _OPERATORS = {activation: op_type for op_type, activation in ACTIVATIONS.items()
 
 def standardised(file: ModelFile) -> tuple[ir.Model, Card]:
     """Return the graph and its card. Nothing here is trusted: the search compares the result with the file."""
-    card, proto = file.card, onnx.load_from_string(file.content)
+    card, model = file.card, unpack(file)
     assert card is not None and card.preprocessing is not None
-    is_half = any(tensor.data_type == onnx.TensorProto.FLOAT16 and tensor.dims for tensor in proto.graph.initializer)
-    is_quantized = any("Quant" in node.op_type or "QLinear" in node.op_type for node in proto.graph.node)
+    is_half = any(each.dtype == ir.DataType.FLOAT16 and each.shape for each in model.graph.initializers.values())
+    is_quantized = any("Quant" in node.op_type or "QLinear" in node.op_type for node in model.graph)
     if card.approximate:
         raise FmxError(f"{file.path} has spent an accuracy budget already; pass the original export with -m")
     if card.precision != "fp32" or is_half or is_quantized:
         raise FmxError(f"{file.path} is already in low precision; pass the FP32 export with -m")
     is_own = bool(file.layers) and card.preprocessing.layout == "nchw"
-    model = graphs.tidy(ir.from_proto(proto)) if is_own else _converted(proto, file)
+    if card.calibration:
+        log.warning(f"the result loses the calibration of {file.path}; run fmx calibrate on it")
+    drop_second_output(model)
+    model = graphs.tidy(model) if is_own else _converted(model, file)
     _end_at_logits(model, card)
     run_passes(model, PLAIN_BRANCHES)
-    return model, replace(card, preprocessing=replace(card.preprocessing, layout="nchw"))
+    return model, replace(card, preprocessing=replace(card.preprocessing, layout="nchw"), calibration=None)
 
 
 def with_activation(graph: ir.Model, card: Card) -> ir.Model:
@@ -44,22 +49,9 @@ def with_activation(graph: ir.Model, card: Card) -> ir.Model:
     return model
 
 
-def _converted(proto: onnx.ModelProto, file: ModelFile) -> ir.Model:
-    onnx.load_external_data_for_model(proto, str(file.path.parent))
-    try:
-        if next(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")) < graphs.OPSET:
-            proto = onnx.version_converter.convert_version(proto, graphs.OPSET)
-    except RuntimeError as error:
-        raise FmxError(f"cannot convert {file.path} to opset {graphs.OPSET}: {first_line(error)}") from error
-    model = ir.from_proto(proto)
-    model.ir_version, graph = graphs.IR_VERSION, model.graph
-    source = next(value for value in graph.inputs if value.name == file.input.name)
-    scores = next(value for value in graph.outputs if value.name == file.output.name)
-    for ends, kept in ((graph.inputs, source), (graph.outputs, scores)):
-        ends.clear()
-        ends.append(kept)
+def _converted(model: ir.Model, file: ModelFile) -> ir.Model:
     if file.fixed_batch:
-        source.shape = ir.Shape([file.fixed_batch, *file.input_shape])
+        model.graph.inputs[0].shape = ir.Shape([file.fixed_batch, *file.input_shape])
         model = clean_up(graphs.tidy(model))[0]
         _free_batch(model, file.fixed_batch)
     _take_nchw_floats(model, file)

@@ -23,6 +23,7 @@ Purpose = Literal["calibration", "choice", "timing", "confirmation", "test"]
 
 _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on an AMD EPYC
 _TIMED_PICTURES = 256
+_UNDISTURBED = 20  # the percentile of the times: whatever else a machine does only ever adds to them
 
 
 class Trials:
@@ -108,7 +109,7 @@ class Trials:
             else:
                 runs[each] = partial(run, random_batch(each.file, 1)), 1
         timings = take_turns({each: call for each, (call, _) in runs.items()}, seconds)
-        return {each: timing.p50_ms / runs[each][1] for each, timing in timings.items()}
+        return {each: timing.percentile_ms(_UNDISTURBED) / runs[each][1] for each, timing in timings.items()}
 
     def _device_of(self, candidate: Candidate) -> str:
         """The original is measured as it runs today, which is not on OpenVINO."""

@@ -1,34 +1,49 @@
 """Self-contained HTML pages: no scripts, and nothing fetched."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
-import jinja2
 import numpy as np
 
 from fmx.core.files import StrPath, write_atomically
-from fmx.profiler.layers import by_block
+from fmx.core.statistics import reliability
 from fmx.profiler.measurement import Measurement
 from fmx.reports.charts import lay_out
-from fmx.reports.pictures import data_url
-from fmx.runtime.evaluation import Evaluation
+from fmx.reports.rendering import render
+from fmx.runtime.evaluation import Comparison, Evaluation
 
 _MATRIX_CLASSES = 40
 
 
 def write_page(path: StrPath, template: str, /, **values: object) -> None:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
-    environment.filters |= {"percent": "{:.2%}".format, "data_url": data_url, "by_block": by_block}
-    write_atomically(path, environment.get_template(template).render(values).encode(errors="backslashreplace"))
+    write_atomically(path, render(template, **values).encode(errors="backslashreplace"))
 
 
-def write_evaluation_page(path: StrPath, result: Evaluation) -> None:
-    """A matrix of many classes is unreadable, so it keeps those most involved in mistakes."""
-    involvement: Counter[int] = Counter()
-    for (actual, predicted), count in result.confusion.items():
-        involvement.update(dict.fromkeys((actual, predicted), count * (actual != predicted)))
-    classes = sorted(index for index, _ in involvement.most_common(_MATRIX_CLASSES))
-    write_page(path, "evaluation.html", result=result, classes=classes, partial=len(involvement) > len(classes))
+def write_evaluation_page(path: StrPath, results: Sequence[Evaluation], comparisons: Sequence[Comparison]) -> None:
+    reliabilities, coverages = {}, {}
+    for result in (each for each in results if each.calibration_error is not None):
+        confidences, rights = result.confidences_and_rights
+        reliabilities[result.model] = [(100 * x, 100 * y) for x, y, _ in reliability(confidences, rights)]
+        running = np.cumsum(rights[np.argsort(-confidences, kind="stable")])
+        counts = np.unique(np.ceil(np.linspace(0.02, 1, 50) * len(rights)).astype(int))
+        coverages[result.model] = [(100 * n / len(rights), 100 * running[n - 1] / n) for n in counts]
+    write_page(
+        path,
+        "evaluation.html",
+        results=[(result, *_matrix_axes(result)) for result in results],
+        comparisons=comparisons,
+        reliability=reliabilities and lay_out(reliabilities | {"perfect": [(0, 0), (100, 100)]}),
+        coverage=coverages and lay_out(coverages, from_zero=False),
+    )
+
+
+def _matrix_axes(result: Evaluation) -> tuple[list[int], list[int]]:
+    """Return the rows and the columns. Of many classes, it keeps the commonest mistakes, each with its answer."""
+    if len(result.labels) <= _MATRIX_CLASSES:
+        return sorted({actual for actual, _ in result.confusion}), list(range(len(result.labels)))
+    mistakes = [(actual, answer) for (actual, answer), _ in result.confusion.most_common() if actual != answer]
+    shown = mistakes[: _MATRIX_CLASSES // 2]
+    return sorted({actual for actual, _ in shown}), sorted({index for pair in shown for index in pair})
 
 
 def write_profile_page(path: StrPath, measurements: Sequence[Measurement]) -> None:

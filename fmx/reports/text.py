@@ -1,9 +1,15 @@
-"""Keeping users' text as text."""
+"""Answers as words, and users' text kept as text."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fmx.runtime.classifier import Prediction
 
 
-def printable(text: str) -> str:
-    """Spell out control characters and undecodable bytes, which a terminal would obey or choke on."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def headline(answer: "Prediction") -> str:
+    """Return the answer in a few words."""
+    text = f"{answer.label} {answer.confidence:.1%}" if answer.tags is None else ", ".join(answer.tags) or "no tag"
+    return f"unknown; nearest {text}" if answer.unknown else text
 
 
 def spreadsheet_safe(text: str) -> str:

@@ -24,10 +24,10 @@ class Plan(msgspec.Struct, frozen=True):
     nhwc: bool = False
 
 
-def plan_for(session: Session) -> Plan:
+def plan_for(session: Session, threads: int | None = None) -> Plan:
     """Return the tuned plan for this model, device, machine and thread budget, or else the default."""
     try:
-        plan = msgspec.json.decode(_plan_path(session).read_bytes(), type=Plan)
+        plan = msgspec.json.decode(_plan_path(session, threads).read_bytes(), type=Plan)
     except (OSError, msgspec.DecodeError):
         return default_plan(session)
     log.info(f"tuned plan: batch {plan.batch}, {plan.sessions} session(s) of {plan.threads} thread(s)")
@@ -48,6 +48,6 @@ def save_plan(session: Session, plan: Plan) -> Path:
     return path
 
 
-def _plan_path(session: Session) -> Path:
-    key = repr((session.model.sha256, session.device, session.threads, describe_machine()))
+def _plan_path(session: Session, threads: int | None = None) -> Path:
+    key = repr((session.model.sha256, session.device, threads or session.threads, describe_machine()))
     return cache_folder("plans") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

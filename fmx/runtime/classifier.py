@@ -1,21 +1,21 @@
 """Pictures in, labels out."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from fmx.core.card import Task
+from fmx.core.card import Order, Task
 from fmx.core.errors import FmxError, ImageError, ModelError
 from fmx.core.files import StrPath
 from fmx.core.progress import log
 from fmx.data.images import Picture
 from fmx.data.labels import Labels, check_label_count
-from fmx.data.picture_streams import Taken, in_batches, take_pictures
+from fmx.data.picture_streams import Taken, in_batches, in_runs, take_pictures
 from fmx.data.preprocess import prepare, to_tensor
 from fmx.data.recipes import Recipe
 from fmx.runtime.bulk_settings import plan_for
@@ -41,6 +41,7 @@ class Prediction(Score, frozen=True, omit_defaults=True):
 
     top: list[Score]
     tags: list[str] | None = None  # from a multi-label model: every label that is more likely than not
+    unknown: bool | None = None  # from a calibrated model: whether the picture is unlike those that it knows
 
 
 class Outcome(NamedTuple):
@@ -51,6 +52,8 @@ class Outcome(NamedTuple):
     pixels: np.ndarray | None = None
     error: str | None = None
     reframed: bool = False  # as a garment
+    frame: int | None = None  # of a video, from 0
+    seconds: float | None = None
 
 
 class Classifier:
@@ -66,9 +69,8 @@ class Classifier:
         preprocessing: Recipe | None = None,
         task: Task | None = None,
     ) -> None:
-        self.model = described(
-            path if isinstance(path, ModelFile) else ModelFile.read(path), labels, preprocessing, task
-        )
+        self.flags: dict[str, Any] = {"labels": labels, "preprocessing": preprocessing, "task": task}
+        self.model = described(path if isinstance(path, ModelFile) else ModelFile.read(path), **self.flags)
         assert self.model.card is not None and self.model.card.preprocessing is not None
         self.card, self.labels, self.preprocessing = (
             self.model.card,
@@ -85,29 +87,38 @@ class Classifier:
     def pool(self) -> SessionPool:
         return SessionPool(self.session, plan_for(self.session))
 
-    def predict(self, images: Picture | Iterable[Picture], top_k: int = 5) -> list[Prediction]:
-        """Classify paths, encoded bytes, PIL images or uint8 arrays. One that cannot be read raises ImageError."""
+    def predict(self, images: Picture | Iterable[Picture], top_k: int = 5, order: Order = "rgb") -> list[Prediction]:
+        """Classify paths, encoded bytes, PIL images or uint8 arrays. One that cannot be read raises ImageError.
+
+        `order` is that of the channels of arrays: "bgr" for OpenCV's.
+        """
         predictions = []
-        for number, outcome in enumerate(self.stream(images, top_k)):
+        for number, outcome in enumerate(self.stream(images, top_k, order)):
             if outcome.prediction is None:
                 name = outcome.picture if isinstance(outcome.picture, str | os.PathLike) else f"picture {number}"
                 raise ImageError(f"{name}: {outcome.error}")
             predictions.append(outcome.prediction)
         return predictions
 
-    def stream(self, images: Picture | Iterable[Picture], top_k: int = 5) -> Generator[Outcome, None, None]:
-        """Yield an outcome for each picture, in order, while later ones are decoded and classified in parallel."""
+    def stream(
+        self, images: Picture | Iterable[Picture], top_k: int = 5, order: Order = "rgb"
+    ) -> Generator[Outcome, None, None]:
+        """Yield an outcome for each picture, in order. A live iterator gets each answer before its next picture."""
+        return self.outcomes(take_pictures(images, self.preprocessing.channels, order), top_k)
+
+    def outcomes(self, pictures: Iterator[Taken], top_k: int) -> Generator[Outcome, None, None]:
+        """Pictures that are not urgent are decoded and classified in parallel."""
         if top_k < 1:
             raise FmxError(f"top_k must be at least 1, not {top_k}")
-        pictures = take_pictures(images, self.preprocessing.channels)
-        head = list(islice(pictures, 2))
-        if len(head) < 2:  # all threads share the one picture
-            yield from self._classify(self.session.run, top_k, head)
-            return
-        pool = self.pool
-        batches = in_batches(chain(head, pictures), pool.plan.batch, pool.workers)
-        for outcomes in pool.map(partial(self._classify, pool.run, top_k), batches):
-            yield from outcomes
+        for run in in_runs(pictures):
+            head = list(islice(run, 2))
+            if len(head) < 2:  # all threads share the one picture
+                yield from self._classify(self.session.run_all, top_k, head)
+                continue
+            pool = self.pool
+            batches = in_batches(chain(head, run), pool.plan.batch, pool.workers)
+            for outcomes in pool.map(partial(self._classify, pool.run_all, top_k), batches):
+                yield from outcomes
 
     def logits(self, batch: np.ndarray) -> np.ndarray:
         """Run the model on a preprocessed batch, and return its outputs as they are."""
@@ -117,6 +128,10 @@ class Classifier:
         return self.scoring.answers(self.scoring.logits(self.pool.outputs(pictures)))
 
     def rank(self, outputs: np.ndarray, top_k: int) -> list[Prediction]:
+        """Turn the rows that `Session.run_all` gives into predictions."""
+        unknown = [None] * len(outputs)
+        if self.model.unknown:
+            outputs, unknown = outputs[:, :-1], (outputs[:, -1] > 0).tolist()
         check_label_count(self.card, outputs.shape[-1])
         if not np.isfinite(outputs).all():
             raise ModelError(self.model.path, "gives NaN or infinite scores; its weights are broken")
@@ -127,7 +142,7 @@ class Classifier:
         for row, (indices, values) in enumerate(zip(order.tolist(), best.tolist(), strict=True)):
             top = [Score(index, self.labels[index], value) for index, value in zip(indices, values, strict=True)]
             tags = self._tags(logits[row]) if self.scoring.is_multi_label else None
-            predictions.append(Prediction(top[0].index, top[0].label, top[0].confidence, top, tags))
+            predictions.append(Prediction(top[0].index, top[0].label, top[0].confidence, top, tags, unknown[row]))
         return predictions
 
     def _tags(self, logits: np.ndarray) -> list[str]:

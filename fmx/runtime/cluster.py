@@ -18,6 +18,8 @@ from fmx.core.extras import install_line
 from fmx.core.machine import environment, usable_cpus
 from fmx.core.progress import log
 from fmx.runtime.classifier import Classifier, Outcome, Prediction
+from fmx.runtime.engines.devices import wants_gpu
+from fmx.runtime.engines.session import GPU_DEVICES
 from fmx.runtime.model_file import ModelFile
 
 _PATHS_PER_TASK = 256
@@ -52,8 +54,8 @@ def stream_on_ray(
         return
     with _connected(address) as ray:
         resources = ray.cluster_resources()
-        gpus = 0 if device in ("cpu", "openvino") else int(resources.get("GPU", 0))
-        if device in ("cuda", "tensorrt") and not gpus:
+        gpus = int(resources.get("GPU", 0)) if wants_gpu(classifier.model, device) else 0
+        if device in GPU_DEVICES and not gpus:
             raise FmxError(f"cannot use {device}: the Ray cluster has no GPU")
         workers = max(1, min(len(tasks), gpus or int(resources.get("CPU", 1)) // threads))
         rows = [

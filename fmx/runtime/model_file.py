@@ -18,6 +18,7 @@ from fmx.runtime.onnx_header import Header, Port
 DEFAULT_MODEL = ARTIFACTS / "model.onnx"
 EDGE_MODEL = Path(__file__).parent / "bundled" / "edge.onnx"
 LAYERS_KEY, BLOCKS_KEY = "fmx.layers", "fmx.blocks"
+UNKNOWN = "unknown"  # the output of a calibrated file that is above 0 for a picture unlike its own
 
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8")
 ACTIVATIONS: dict[str, Activation] = {"Softmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}
@@ -114,7 +115,17 @@ class ModelFile:
             width = row_width(port)
             return port.dtype.startswith("float"), width == labels, width != 0, bool(is_named)
 
-        return max(self.header.outputs, key=likeness)
+        return max((port for port in self.header.outputs if port is not self.unknown), key=likeness)
+
+    @cached_property
+    def unknown(self) -> Port | None:
+        is_calibrated = self.card and self.card.calibration
+        return next((port for port in self.header.outputs[1:] if is_calibrated and port.name == UNKNOWN), None)
+
+    @cached_property
+    def outputs(self) -> list[Port]:
+        """Those that fmx reads."""
+        return [self.output, self.unknown] if self.unknown else [self.output]
 
     @cached_property
     def activation(self) -> Activation:

@@ -36,19 +36,25 @@ class SessionPool:
                 session = None
 
     def run(self, batch: np.ndarray) -> np.ndarray:
+        return self._on_idle_session(Session.run, batch)
+
+    def run_all(self, batch: np.ndarray) -> np.ndarray:
+        return self._on_idle_session(Session.run_all, batch)
+
+    def _on_idle_session(self, run: Callable[[Session, np.ndarray], np.ndarray], batch: np.ndarray) -> np.ndarray:
         session = self._idle.get()
         try:
-            return session.run(batch)
+            return run(session, batch)
         finally:
             self._idle.put(session)
 
-    def outputs(self, pictures: "Dataset") -> np.ndarray:
-        """Return the model's outputs for pictures that are all readable."""
+    def outputs(self, pictures: "Dataset", run: Callable[[np.ndarray], np.ndarray] | None = None) -> np.ndarray:
+        """Return what `run` gives, by default the scores, for pictures that are all readable."""
         card = self._last.model.card
         assert card is not None and card.preprocessing is not None
         recipe = card.preprocessing
         batches = pictures.batches(self.plan.batch)
-        return np.concatenate(list(self.map(lambda batch: self.run(batch.tensor(recipe)), batches)))
+        return np.concatenate(list(self.map(lambda batch: (run or self.run)(batch.tensor(recipe)), batches)))
 
     def warm_up(self) -> None:
         self._last.warm_up(self.plan.batch)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fmx.core.card import Activation, Task
+from fmx.core.card import Activation, Card, Task
 from fmx.runtime.model_file import ModelFile
 
 _TINY = 1e-30
@@ -14,10 +14,12 @@ _TINY = 1e-30
 class Scoring:
     task: Task = "single-label"
     activation: Activation = "none"
+    temperature: float = 1.0
 
     @classmethod
     def of(cls, model: ModelFile) -> "Scoring":
-        return cls(model.card.task if model.card else "single-label", model.activation)
+        card = model.card or Card()
+        return cls(card.task, model.activation, card.calibration.temperature if card.calibration else 1.0)
 
     @property
     def is_multi_label(self) -> bool:
@@ -35,9 +37,9 @@ class Scoring:
         return logits
 
     def confidences(self, outputs: np.ndarray) -> np.ndarray:
-        if self.activation in ("softmax", "sigmoid") and outputs.shape[1] > 1:
+        if self.activation in ("softmax", "sigmoid") and outputs.shape[1] > 1 and self.temperature == 1:
             return outputs
-        return self.probabilities(self.logits(outputs))
+        return self.probabilities(self.logits(outputs) / self.temperature)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         if self.is_multi_label:

@@ -1,112 +1,109 @@
-"""Dynamic batching: a free worker takes whatever is waiting, so an idle server adds no wait."""
+"""Dynamic batching: whatever is waiting runs as one batch, so an idle server adds no wait."""
 
 import asyncio
 import threading
-from collections.abc import Callable
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fmx.core.errors import FmxError
-from fmx.runtime.classifier import Classifier
-from fmx.runtime.engines.session import random_batch
-from fmx.runtime.timing import take_turns
-from fmx.server.limits import Refusal, as_refusal
+from fmx.server.board import PENDING, Board
+from fmx.server.limits import Refusal
 
-Answer = TypeVar("Answer")
-# Runs on a worker. Returns the request's tensor, and the function that turns its logits into the answer.
-Prepare = Callable[[], tuple[np.ndarray, Callable[[np.ndarray], Answer]]]
-
-_SHARE_CORES_ABOVE_MS = 2.0
+Results = list[tuple["Job", Any]]  # an answer or an exception
 
 
-class _Job(NamedTuple):
-    prepare: Prepare[Any]
+class Job(NamedTuple):
+    prepare: Callable[[], Any]  # returns one picture, or a tensor of several
+    run: Callable[[Sequence[Any]], Sequence[Any]]  # jobs with the same one can share a batch
+    batch: int  # the pictures that fill one
     future: asyncio.Future[Any]
 
 
 class Batcher:
-    def __init__(self, classifier: Classifier, max_queue: int, on_batch: Callable[[int], None]) -> None:
-        self._classifier, self._pool, self._max_queue, self._on_batch = classifier, classifier.pool, max_queue, on_batch
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self.pending = 0
-        self._pool.warm_up()
-        one = random_batch(classifier.model, 1)
-        milliseconds = take_turns({1: lambda: classifier.logits(one)}, 0.05)[1].p50_ms
-        self.is_heavy = not classifier.session.is_gpu and milliseconds > _SHARE_CORES_ABOVE_MS
-        for _ in range(self._pool.workers):
+    def __init__(self, threads: int, max_queue: int, board: Board) -> None:
+        self._threads, self._max_queue, self._board = threads, max_queue, board
+        self._waiting, self._brief = deque[Job](), deque[Job]()
+        self._arrival = threading.Condition()
+        for _ in range(threads):
             threading.Thread(target=self._work, name="fmx-batcher", daemon=True).start()
 
     def check_room(self) -> None:
-        if self.pending >= self._max_queue:
+        if self._board.total(PENDING) >= self._max_queue:
             raise Refusal(503, f"the queue is full, with {self._max_queue} requests; try again shortly")
 
-    async def submit(self, prepare: Prepare[Answer]) -> Answer:
+    async def submit(
+        self, prepare: Callable[[], Any], run: Callable[..., Any], batch: int, is_brief: bool = False
+    ) -> Any:
+        """Handing the interpreter to another thread costs more than a brief job does, so those stay on this one."""
         self.check_room()
-        future: asyncio.Future[Answer | Exception] = asyncio.get_running_loop().create_future()
-        self.pending += 1
-        self._jobs.put(_Job(prepare, future))
+        loop = asyncio.get_running_loop()
+        job = Job(prepare, run, batch, loop.create_future())
+        self._board.add(PENDING, 1)
+        if is_brief and self._threads == 1:
+            if not self._brief:
+                loop.call_soon(self._run_brief_jobs)
+            self._brief.append(job)
+        else:
+            with self._arrival:
+                self._waiting.append(job)
+                self._arrival.notify()
         try:
-            result = await future
+            result = await job.future
         finally:
-            self.pending -= 1
-        if isinstance(result, FmxError):
-            raise as_refusal(result)
+            self._board.add(PENDING, -1)
         if isinstance(result, Exception):
             raise result
         return result
 
-    def close(self) -> None:
-        self._jobs.put(None)
+    def _run_brief_jobs(self) -> None:
+        while self._brief:
+            self._deliver(*_answered(_alike(self._brief, len(self._brief))))
 
     def _work(self) -> None:
-        while jobs := self._take():
-            jobs[0].future.get_loop().call_soon_threadsafe(_deliver, self._answer(jobs))
-            del jobs  # or their bodies would stay in memory while the worker waits
-        self._jobs.put(None)
+        while True:
+            with self._arrival:
+                self._arrival.wait_for(lambda: self._waiting)
+                jobs = _alike(self._waiting, -(-len(self._waiting) // self._threads))  # leaving no thread idle
+            jobs[0].future.get_loop().call_soon_threadsafe(self._deliver, *_answered(jobs))
+            del jobs  # or their bodies would stay in memory while the thread waits
 
-    def _take(self) -> list[_Job]:
-        """Wait for one job, then add a fair share of the others, so that no worker is left idle."""
-        taken = [self._jobs.get()]
-        share = min(self._pool.plan.batch, -(-self.pending // self._pool.workers))
+    def _deliver(self, results: Results, sizes: list[int]) -> None:
+        for size in sizes:
+            self._board.count_batch(size)
+        for job, result in results:
+            if not job.future.done():
+                job.future.set_result(result)
+
+
+def _alike(waiting: deque[Job], most: int) -> list[Job]:
+    jobs = [waiting.popleft()]
+    while waiting and len(jobs) < min(most, jobs[0].batch) and waiting[0].run == jobs[0].run:
+        jobs.append(waiting.popleft())
+    return jobs
+
+
+def _answered(jobs: list[Job]) -> tuple[Results, list[int]]:
+    """Return the results, and the sizes of the batches. Whatever one request raises, the others go on."""
+    results, ready, sizes, size = Results(), Results(), [], 0
+    for job in jobs:
         try:
-            while len(taken) < share:
-                taken.append(self._jobs.get_nowait())
-        except Empty:
-            pass
-        return [job for job in taken if job]
-
-    def _answer(self, jobs: list[_Job]) -> list[tuple[asyncio.Future[Any], Any]]:
-        """Return each job's answer or exception. Whatever one request raises, the others go on."""
-        results, ready = [], []
-        for number, job in enumerate(jobs, start=1):
-            try:
-                ready.append((job.future, *job.prepare()))
-            except Exception as error:
-                results.append((job.future, _without_frames(error)))
-            # Running as soon as a batch is full keeps large tensors from piling up.
-            if ready and (number == len(jobs) or sum(len(tensor) for _, tensor, _ in ready) >= self._pool.plan.batch):
-                results += self._run(ready)
-                ready = []
-        return results
-
-    def _run(self, ready: list[tuple[asyncio.Future[Any], np.ndarray, Callable[[np.ndarray], Any]]]) -> list[Any]:
-        batch, size = np.concatenate([tensor for _, tensor, _ in ready]), self._pool.plan.batch
-        run = self._classifier.logits if self.is_heavy and self.pending == 1 else self._pool.run
-        try:
-            logits = np.concatenate([run(batch[start : start + size]) for start in range(0, len(batch), size)])
+            ready.append((job, item := job.prepare()))
+            size += len(item) if isinstance(item, np.ndarray) else 1
         except Exception as error:
-            return [(future, _without_frames(error)) for future, _, _ in ready]
-        self._on_batch(len(batch))
-        results, start = [], 0
-        for future, tensor, finish in ready:
+            results.append((job, _without_frames(error)))
+        # Running as soon as a batch is full keeps large tensors from piling up.
+        if ready and (job is jobs[-1] or size >= job.batch):
+            owners, items = zip(*ready, strict=True)
             try:
-                results.append((future, finish(logits[start : start + len(tensor)])))
+                results += zip(owners, job.run(items), strict=True)
+                sizes.append(size)
             except Exception as error:
-                results.append((future, _without_frames(error)))
-            start += len(tensor)
-        return results
+                results += [(owner, _without_frames(error)) for owner in owners]
+            ready, size = [], 0
+    return results, sizes
 
 
 def _without_frames(error: Exception) -> Exception:
@@ -114,9 +111,3 @@ def _without_frames(error: Exception) -> Exception:
     if isinstance(error, FmxError):
         error.__traceback__ = error.__cause__ = error.__context__ = None
     return error
-
-
-def _deliver(results: list[tuple[asyncio.Future[Any], Any]]) -> None:
-    for future, result in results:
-        if not future.done():
-            future.set_result(result)

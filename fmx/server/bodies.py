@@ -2,56 +2,58 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-
-from starlette.datastructures import Headers, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
+from collections.abc import AsyncGenerator
+from typing import Any
 
 from fmx.core.errors import FmxError, LimitError
+from fmx.server.board import BUFFERED, Board
 from fmx.server.limits import Limits, Refusal
 
 _SLOWEST_BYTES_PER_SECOND = 20_000
 _MAX_PARTS = 32
 
 
-class BodyReader:
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._buffered = limits, 0
+class Body:
+    """`async with` gives the bytes, which count against the server's memory until the block ends."""
 
-    @asynccontextmanager
-    async def read(self, request: Request) -> AsyncIterator[bytes]:
-        """Yield the body, which counts against the server's memory until the block ends."""
-        limits, size, chunks = self._limits, 0, []
-        _check_size(int(request.headers.get("content-length", 0)), limits.body_bytes)
+    def __init__(self, headers: Any, protocol: Any, limits: Limits, board: Board) -> None:
+        _check_size(int(headers.get("content-length", 0)), limits.body_bytes)
+        self._protocol, self._limits, self._board, self._size = protocol, limits, board, 0
+
+    async def __aenter__(self) -> bytes:
+        try:
+            return await self._read()
+        except BaseException as error:
+            await self.__aexit__()
+            if isinstance(error, TimeoutError):
+                raise Refusal(408, "the body arrived too slowly") from None
+            if isinstance(error, RuntimeError):  # Granian's errors
+                raise Refusal(499, "the client went away") from None
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        self._board.add(BUFFERED, -self._size)
+
+    async def _read(self) -> bytes:
+        limits, reader, chunks = self._limits, self._protocol.reader(), []
         clock = asyncio.get_running_loop().time
         started = clock()
-        try:
-            try:
-                async with asyncio.timeout(limits.patience_seconds) as timeout:
-                    async for chunk in request.stream():
-                        size += len(chunk)
-                        self._buffered += len(chunk)
-                        _check_size(size, limits.body_bytes)
-                        if self._buffered > limits.buffered_bytes:
-                            raise Refusal(503, "too many large uploads at once; try again shortly")
-                        chunks.append(chunk)
-                        if len(chunks) > 1 and chunk:
-                            timeout.reschedule(
-                                limits.patience_seconds + min(clock(), started + size / _SLOWEST_BYTES_PER_SECOND)
-                            )
-            except TimeoutError:
-                raise Refusal(408, "the body arrived too slowly") from None
-            chunks[:] = [b"".join(chunks)]
-            yield chunks.pop()
-        finally:
-            chunks.clear()
-            self._buffered -= size
+        async with asyncio.timeout(limits.patience_seconds) as timeout:
+            while True:
+                chunk, is_last = await reader.read()
+                self._size += len(chunk)
+                self._board.add(BUFFERED, len(chunk))
+                _check_size(self._size, limits.body_bytes)
+                if self._board.total(BUFFERED) > limits.buffered_bytes:
+                    raise Refusal(503, "too many large uploads at once; try again shortly")
+                chunks.append(chunk)
+                if is_last:
+                    return b"".join(chunks)
+                earned = started + self._size / _SLOWEST_BYTES_PER_SECOND
+                timeout.reschedule(limits.patience_seconds + min(clock(), earned))
 
 
-def decompress(body: bytes, headers: Mapping[str, str], limit: int) -> bytes:
-    encoding = headers.get("content-encoding", "identity").lower()
+def decompress(body: bytes, encoding: str, limit: int) -> bytes:
     if encoding == "identity":
         return body
     if encoding not in ("gzip", "deflate"):
@@ -67,17 +69,17 @@ def decompress(body: bytes, headers: Mapping[str, str], limit: int) -> bytes:
     return plain
 
 
-def is_form(headers: Headers) -> bool:
-    return headers.get("content-type", "").lower().startswith("multipart/form-data")
-
-
-async def uploaded_file(body: bytes, headers: Headers) -> bytes:
+async def uploaded_file(body: bytes, content_type: str) -> bytes:
     """Return the one file in a multipart form."""
+    from starlette.datastructures import Headers, UploadFile
+    from starlette.formparsers import MultiPartException, MultiPartParser
 
     async def chunks() -> AsyncGenerator[bytes]:
         yield body
 
-    parser = MultiPartParser(headers, chunks(), max_files=_MAX_PARTS, max_fields=_MAX_PARTS)
+    parser = MultiPartParser(
+        Headers({"content-type": content_type}), chunks(), max_files=_MAX_PARTS, max_fields=_MAX_PARTS
+    )
     parser.spool_max_size = len(body)  # it is in memory already, and counted there
     try:
         form = await parser.parse()

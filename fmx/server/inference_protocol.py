@@ -68,6 +68,8 @@ def parse_request(
         header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)
     ):
         raise FmxError("Inference-Header-Content-Length must be a number no larger than the body")
+    if header_length is not None and not int(header_length):
+        return _raw_tensor(body, signature.shape, max_batch), Reply(None, binary=True, classes=0)
     split = len(body) if header_length is None else int(header_length)
     try:
         request = msgspec.json.decode(memoryview(body)[:split], type=_Request)
@@ -83,6 +85,17 @@ def parse_request(
     binary = request.parameters.binary_data_output if wanted.binary_data is None else wanted.binary_data
     tensor = _tensor(request.inputs[0], memoryview(body)[split:], signature.shape, max_batch)
     return tensor, Reply(request.id, binary, wanted.classification)
+
+
+def _raw_tensor(body: bytes, shape: tuple[int, ...], max_batch: int) -> np.ndarray:
+    """A request with no JSON at all is the input's bytes, and their number gives the batch."""
+    batch, rest = divmod(len(body), 4 * math.prod(shape))
+    if rest or not batch:
+        raise FmxError(
+            f"a raw request must be FP32 of shape {[-1, *shape]}: a multiple of {4 * math.prod(shape)} bytes"
+        )
+    given = _Input("", [batch, *shape], "FP32", parameters=_Parameters(binary_data_size=len(body)))
+    return _tensor(given, memoryview(body), shape, max_batch)
 
 
 def _tensor(given: _Input, raw: memoryview, shape: tuple[int, ...], max_batch: int) -> np.ndarray:

@@ -1,80 +1,86 @@
-"""Listening, safely by default, until SIGTERM or Ctrl-C."""
+"""Serving, safely by default, until SIGTERM or Ctrl-C."""
 
-import contextlib
-import ipaddress
+import os
+import pickle
 import signal
-import socket
-import threading
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
 
-import uvicorn
-
-from fmx.core.errors import FmxError, first_line
-from fmx.core.files import StrPath
+from fmx.core.errors import FmxError
+from fmx.core.machine import kept_signals, usable_cpus
 from fmx.core.progress import log
 from fmx.runtime.classifier import Classifier
-from fmx.server.app import create_app
-from fmx.server.connections import impatient_protocol
+from fmx.runtime.describing import described
+from fmx.runtime.model_file import ModelFile
+from fmx.server import settings as checks
 from fmx.server.limits import Limits
-
-_MAX_CONNECTIONS = 2048
+from fmx.server.settings import Build, Model, Settings
+from fmx.server.supervisor import supervise
 
 
 def serve(
-    model: Classifier | StrPath | None = None,
+    model: Model | Sequence[Model] = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     *,
     api_key: str | None = None,
     allow_anonymous: bool = False,
     limits: Limits = Limits(),
+    workers: int | None = None,
+    cors: str | Sequence[str] = (),
+    device: str | None = None,
+    threads: int | None = None,
+    owns_process: bool = False,
+    **flags: Any,
 ) -> None:
-    """Serve until stopped, then finish the requests that were accepted. Port 0 takes a free one."""
-    if api_key is not None and not (api_key := api_key.strip()):  # a key from a file often ends in a newline
-        raise FmxError("the API key is empty; give one, or leave out --api-key and unset FMX_API_KEY")
-    with _bind(host, port, guarded=bool(api_key) or allow_anonymous) as listener:
-        app = create_app(model if isinstance(model, Classifier) else Classifier(model), limits, api_key)
-        config = uvicorn.Config(
-            app,
-            http=impatient_protocol(limits.patience_seconds),
-            ws="none",
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            limit_concurrency=_MAX_CONNECTIONS,
-        )
-        server = uvicorn.Server(config)
-        listener.listen(config.backlog)
-        address, port = listener.getsockname()[:2]
-        with contextlib.suppress(KeyboardInterrupt), _stopping_on_sigterm(server):
-            log.info(f"serving on http://{f'[{address}]' if ':' in address else address}:{port}")
-            server.run([listener])
+    """Serve until stopped, then finish the requests that were accepted. Port 0 takes a free one.
+
+    `flags` are a Classifier's `labels`, `preprocessing` and `task`. The server is a child process, unless this one is
+    its to take over: workers import the main module again, and their supervisor handles signals and logging.
+    """
+    api_key, origins = checks.check_key(api_key), checks.check_origins(cors)
+    address, port = checks.free_address(host, port, guarded=bool(api_key) or allow_anonymous)
+    models = [model] if model is None or isinstance(model, str | os.PathLike | Classifier) else list(model)
+    files = [
+        each.model if isinstance(each, Classifier) else described(ModelFile.read(each), **flags) for each in models
+    ]
+    if not files:
+        raise FmxError("there is no model to serve")
+    checks.check_names(files)
+    session = next((each.session for each in models if isinstance(each, Classifier)), None)
+    device = device or (session.device if session else "auto")
+    threads = threads or (session.threads if session else usable_cpus())
+    settings = Settings(
+        address=address,
+        port=port,
+        workers=checks.worker_count(files, device, threads, workers),
+        threads=threads,
+        device=device,
+        limits=limits,
+        api_key=api_key,
+        origins=origins,
+        log_level=log.getEffectiveLevel(),
+        flags=[
+            (file.path, each.flags if isinstance(each, Classifier) else flags)
+            for file, each in zip(files, models, strict=True)
+        ],
+    )
+    builds = list(map(Build.of, files))
+    del files
+    (supervise if owns_process else _in_a_child)(settings, builds)
 
 
-@contextlib.contextmanager
-def _stopping_on_sigterm(server: uvicorn.Server) -> Iterator[None]:
-    """uvicorn raises the signal again once it has finished, which would read as a crash."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _bind(host: str, port: int, guarded: bool) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not guarded and not ipaddress.ip_address(address[0]).is_loopback:
-            raise FmxError(f"other machines can reach {host}; set FMX_API_KEY or --api-key, or pass --allow-anonymous")
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except OSError as error:
-        raise FmxError(
-            f"cannot listen on {host}:{port}: {first_line(error)}; choose another --host or --port"
-        ) from error
-    return listener
+def _in_a_child(settings: Settings, builds: list[Build]) -> None:
+    """The child stops when its input closes, so it never outlives this process."""
+    command = [sys.executable, "-m", "fmx.server.supervisor"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child, kept_signals() as numbers:
+        assert child.stdin is not None and child.stdout is not None
+        pickle.dump((settings, builds), child.stdin)
+        child.stdin.flush()
+        for number in numbers:
+            signal.signal(number, lambda number, _: child.send_signal(number))
+        failure = child.stdout.read().decode()
+    if child.returncode:
+        raise FmxError(failure or f"the server stopped with status {child.returncode}")

@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from fmx.data.data_folders import DataFolder
 from fmx.data.datasets import Dataset
 from fmx.data.duplicates import fingerprints
 from fmx.data.labels import Labels, read_labels
+from fmx.data.validation import with_validation
 from fmx.models.checkpoints import DEFAULT_CHECKPOINT, write_checkpoint
 from fmx.training.curves import draw_curves
 from fmx.training.host import borrowed_torch, torch_device
@@ -28,7 +28,6 @@ from fmx.training.starts import Start, from_pretrained, from_scratch
 from fmx.training.trainer import Epoch, Teacher, Trainer
 
 _SAVE_EVERY_SECONDS = 60
-_MAX_VALIDATION_IMAGES = 3000
 
 
 @dataclass(frozen=True)
@@ -62,33 +61,6 @@ def train(
     name = str(chosen.arch).rpartition(":")[2].partition(".")[0]
     path = Path(output or (DEFAULT_CHECKPOINT if is_default else ARTIFACTS / f"{name}.pth"))
     return fit_network(*with_validation(dataset, folder, card, settings.seed), card, path, chosen)
-
-
-def with_validation(training: Dataset, folder: DataFolder, card: Card, seed: int) -> tuple[Dataset, Dataset]:
-    """Return the training pictures and the folder's `val` split. Without one, some are set aside."""
-    own = folder.held_out("val")
-    if own and (own.targets is not None or training.targets is None):
-        own = own.matched_to(card).shuffled(seed).select(slice(_MAX_VALIDATION_IMAGES)).readable()
-        if own:
-            return training, own
-    return split_validation(training, seed)
-
-
-def split_validation(dataset: Dataset, seed: int) -> tuple[Dataset, Dataset]:
-    """Return the training and the validation images. Pictures with copies are all for training."""
-    if len(dataset) < 4:
-        raise FmxError(f"training needs at least 4 pictures, and there are {len(dataset)}")
-    count = min(max(1, len(dataset) // 10), _MAX_VALIDATION_IMAGES)
-    shuffled = dataset.shuffled(seed)
-    hashes = fingerprints(shuffled)
-    copies = Counter(hashes)
-    has_copy = np.array([copies[each] > 1 for each in hashes])
-    if has_copy.sum() > len(dataset) - count:
-        log.warning("nearly every picture has duplicates, so validation meets pictures that were trained on")
-    elif has_copy.any():
-        log.info(f"{has_copy.sum()} pictures have duplicates, and are kept out of validation")
-    shuffled = shuffled.select(np.argsort(has_copy, kind="stable"))
-    return shuffled.select(slice(count, None)), shuffled.select(slice(count))
 
 
 def fit_network(

@@ -7,7 +7,7 @@ from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
 from fmx.data.datasets import Dataset
 
-PHOTO_NETWORK = "timm:mobilenetv3_large_100.ra_in1k"  # docs/training.md compares it with the others that were tried
+PHOTO_NETWORK = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"  # docs/training.md says why
 OWN_NETWORKS = ("googlenet", "resnet")
 
 

@@ -99,7 +99,7 @@ def test_a_cpu_without_vnni_gives_the_answers_of_exact_arithmetic(calibrated):
 
 
 def test_tensorrt_graph_rules(calibrated):
-    quantized = quantize(*calibrated, "min-max", tensorrt=True)
+    quantized = quantize(*calibrated, "min-max", target="tensorrt")
     assert relative_error(calibrated[0], quantized) < 0.08
     for node in quantized.graph:
         assert node.domain == ""

@@ -2,15 +2,13 @@
 
 import asyncio
 import gzip
-import http.client
 import json
-import shutil
 import signal
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -20,41 +18,18 @@ from tritonclient.utils import InferenceServerException
 
 import fmx
 from fmx.server.batcher import Batcher
+from fmx.server.board import Board
 from fmx.server.limits import Refusal
-from tests.helpers import COLOURS, FMX, encoded, save_colour_model, swatch
+from tests.helpers import COLOURS, encoded, save_colour_model, swatch
+from tests.server.serving import call, running
 
 LIMITS = ("--max-body", "100000", "--max-pixels", "10000", "--max-batch", "4", "--patience", "1")
-
-
-@contextmanager
-def running(model, *arguments):
-    with subprocess.Popen(
-        [*FMX, "serve", "-m", model, "--port", "0", *arguments], stderr=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            line = next(line for line in process.stderr if line.startswith("serving on"))
-            assert "http://127.0.0.1:" in line
-            yield process, int(line.rpartition(":")[2])
-        finally:
-            process.kill()
-        assert "Traceback" not in process.stderr.read()
 
 
 @pytest.fixture(scope="module")
 def port(colours):
     with running(colours, *LIMITS) as (_, port):
         yield port
-
-
-def call(port, path, body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
-    connection.request(
-        "GET" if body is None else "POST", path, body, {k.replace("_", "-"): v for k, v in headers.items()}
-    )
-    response = connection.getresponse()
-    content = response.read()
-    connection.close()
-    return response.status, json.loads(content) if "json" in response.headers["content-type"] else content.decode()
 
 
 def form(*files):
@@ -129,27 +104,31 @@ def test_every_caller_gets_its_own_answer_among_bad_neighbours(port):
     assert 'fmx_requests_total{endpoint="predict",status="400"}' in call(port, "/metrics")[1]
 
 
-def test_waiting_requests_form_a_batch_and_a_full_queue_refuses(colours):
-    sizes, started, gate = [], threading.Event(), threading.Event()
-    batcher = Batcher(fmx.Classifier(colours, threads=1), 6, sizes.append)
+def test_waiting_requests_form_a_batch_and_a_full_queue_refuses():
+    sizes, started, gate, board = [], threading.Event(), threading.Event(), Board(1)
+    board.take(0)
+    batcher = Batcher(1, 6, board)
+
+    def run(items):
+        sizes.append(len(items))
+        return items
 
     def job(number):
         started.set()
         gate.wait(30)
         if number == 3:
-            raise fmx.FmxError("bad")
-        return np.full((1, 3, 8, 8), number, np.float32), lambda logits: round(logits[0, 0] / 10)
+            raise Refusal(400, "bad")
+        return number
 
     async def scenario():
-        tasks = [asyncio.create_task(batcher.submit(lambda: job(0)))]
+        tasks = [asyncio.create_task(batcher.submit(lambda: job(0), run, 32))]
         await asyncio.to_thread(started.wait, 30)
-        tasks += [asyncio.create_task(batcher.submit(lambda n=n: job(n))) for n in range(1, 7)]
+        tasks += [asyncio.create_task(batcher.submit(lambda n=n: job(n), run, 32)) for n in range(1, 7)]
         await asyncio.sleep(0)
         gate.set()
         return await asyncio.gather(*tasks, return_exceptions=True)
 
     answers = [each.status if isinstance(each, Refusal) else each for each in asyncio.run(scenario())]
-    batcher.close()
     assert answers == [0, 1, 2, 400, 4, 5, 503] and sizes == [1, 4]
 
 
@@ -196,6 +175,7 @@ def test_the_api_key(colours, cli, port):
             call(guarded, "/predict", swatch("red"), authorization=f"Bearer {key}")[0] for key in ("", "é", "secret")
         ]
         assert statuses == [401, 401, 200]
+        assert "colours" not in call(guarded, "/v2/models/other/ready")[1]["error"]
         assert (call(guarded, "/metrics")[0], call(guarded, "/v2/health/ready")[0]) == (401, 200)
 
 
@@ -203,29 +183,6 @@ def test_every_described_path_answers(port):
     for path, methods in call(port, "/openapi.json")[1]["paths"].items():
         expected = (400, b"") if "post" in methods else (200, None)
         assert call(port, path.format(name="colours"), expected[1])[0] == expected[0]
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_in_chromium():
-    from playwright.sync_api import sync_playwright
-
-    swatch("red", "red.png")
-    with (
-        running(save_colour_model("m.onnx", labels=("<b>x</b>", "g", "b"))) as (_, port),
-        sync_playwright() as playwright,
-    ):
-        page, urls = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(f"http://127.0.0.1:{port}/")
-        page.set_input_files("#file", "red.png")
-        assert page.locator("#scores td").first.inner_text() == "<b>x</b>"
-        assert page.evaluate("async () => { await seen.decode(); return seen.naturalWidth }") == 8
-        dropped = page.evaluate_handle(
-            "() => { const d = new DataTransfer(); d.items.add(new File(['x'], 'x')); return d }"
-        )
-        page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
-        page.get_by_text("not a picture").wait_for()
-        assert all(url.startswith((f"http://127.0.0.1:{port}/", "data:")) for url in urls)
 
 
 def test_requests_of_vanished_clients_are_not_run(googlenet):
@@ -251,9 +208,26 @@ def test_an_offer_of_http_2_is_declined_and_answered(port):
     assert (status, answer["label"]) == (200, "red")
 
 
-def test_endless_headers_close_the_connection(port):
-    with pytest.raises(ConnectionError):
-        call(port, "/v2", padding="x" * 70_000)
+def test_endless_headers_are_refused(port):
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
+        client.sendall(b"GET /v2 HTTP/1.1\r\nHost: fmx\r\nPadding: " + b"x" * 70_000)
+        assert b"431" in client.recv(100)
+
+
+def test_a_key_that_is_not_ascii(colours):
+    with running(colours, "--api-key", "clé", "--workers", "1") as (_, port):
+        assert [call(port, "/v2", x_api_key=key.encode())[0] for key in ("clé", "cl%C3%A9", "clè")] == [200, 200, 401]
+
+
+def test_a_large_response_arrives_whole_unless_nobody_reads_it():
+    labels = tuple(f"{n} {'x' * 10_000_000}" for n in range(3))
+    with running(save_colour_model("m.onnx", labels=labels), "--patience", "0.5", "--workers", "1") as (_, port):
+        assert call(port, "/v2/models/m")[1]["labels"] == list(labels)
+        with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
+            client.sendall(b"GET /v2/models/m HTTP/1.1\r\nHost: fmx\r\n\r\n")
+            client.recv(1)
+            time.sleep(2)
+            assert len(client.makefile("rb").read()) < 30_000_000
 
 
 def test_a_broken_model_is_the_servers_fault_and_its_path_stays_private():

@@ -9,6 +9,7 @@ from PIL import Image
 import fmx
 from fmx.data.data_folders import SAMPLE
 from fmx.data.labels import FASHION_MNIST
+from fmx.data.validation import split_validation
 from fmx.models.architectures import load_model
 from fmx.models.checkpoints import read_checkpoint
 from fmx.models.googlenet import GoogLeNet
@@ -101,7 +102,7 @@ def test_offline_says_how_to_supply_the_data(cli, monkeypatch):
 
 
 def test_validation_pictures_are_never_trained_on():
-    training, validation = fitting.split_validation(sample(), seed=3)
+    training, validation = split_validation(sample(), seed=3)
     assert sorted([*training.rows, *validation.rows]) == list(range(200)) and len(validation) == 20
 
 

@@ -115,8 +115,8 @@ def _attention(model: ir.Model, branch: _Branch) -> Attention:
         by_head = mixed.reshape(len(mixed), tokens, heads, depth).swapaxes(1, 2).reshape(-1, *value.shape[1:])
         return _run(model, mixing.outputs[0], by_head, [branch.result], len(mixed))[0]
 
-    inward = (_linear(by_token(each), channels) for each in (scale * query, key.swapaxes(-1, -2), value))
-    return Attention(branch.norm, heads, *inward, _measured(projected, tokens, heads * depth))
+    queries, keys, values = (_linear(by_token(each), channels) for each in (scale * query, key.swapaxes(-1, -2), value))
+    return Attention(branch.norm, heads, queries, keys, values, _measured(projected, tokens, heads * depth))
 
 
 def _perceptron(model: ir.Model, branch: _Branch) -> Perceptron:

@@ -58,7 +58,8 @@ def _is_first_token_alone(tokens: ir.Value) -> bool:
     if reader and graphs.is_op(reader, "LayerNormalization") and graphs.attribute(reader, "axis", -1) in (-1, 2):
         return _is_first_token_alone(reader.outputs[0])
     is_pick = reader and graphs.is_op(reader, "Gather") and graphs.attribute(reader, "axis") == 1
-    return bool(reader and is_pick and np.array_equal(graphs.constant(reader, 1), 0))
+    index = graphs.constant(reader, 1) if reader and is_pick else None
+    return index is not None and np.array_equal(index, 0)
 
 
 class _Tokens:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from fmx.core.progress import log
 from fmx.graph.layer_table import total_flops
 from fmx.graph.passes.runner import Decline
+from fmx.graph.shrinking import scaled_size, shrunk, spelt
 from fmx.graph.transformers.reading import has_attention
 from fmx.graph.transformers.writing import lean, with_merged_tokens
 from fmx.optimizer.candidates import Draft
@@ -13,11 +14,13 @@ from fmx.optimizer.techniques.two_stages import most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _LEAN = "lean-attention"
-# At which share of the depth, what share of the patches is left. Tuned on ViT-Tiny, fine-tuned on flowers.
+# A share of the picture's side; and at which share of the depth, what share of its patches is left.
+# Tuned on ViT-Tiny, fine-tuned on flowers. The first two can answer close calls, and the others be a first stage.
 _SCHEDULES = (
-    {0.35: 0.6, 0.6: 0.33},
-    {0.2: 0.65, 0.45: 0.33, 0.7: 0.16},
-    {0.1: 0.65, 0.3: 0.37, 0.45: 0.2, 0.6: 0.12},
+    (1, {0.35: 0.6, 0.6: 0.33}),
+    (1, {0.1: 0.65, 0.3: 0.37, 0.45: 0.2, 0.6: 0.12}),
+    (5 / 7, {0.2: 0.5, 0.45: 0.2}),
+    (4 / 7, {0.2: 0.5, 0.45: 0.2}),
 )
 
 
@@ -39,10 +42,14 @@ def merged_tokens(bench: Workbench, draft: Draft) -> Proposals:
         return draft
     plain, drafts = draft.earlier[0].graph, [draft]
     assert plain is not None
-    for schedule in _SCHEDULES:
-        graph = with_merged_tokens(plain, schedule)
+    for scale, schedule in _SCHEDULES:
+        try:
+            graph = with_merged_tokens(plain if scale == 1 else shrunk(plain, scaled_size(plain, scale)), schedule)
+        except Decline:
+            break
         share = f"{total_flops(graph) / total_flops(plain):.0%}"
-        step = f"merge tokens ({share} of FLOPs kept)"
-        drafts.append(finished(bench, draft.changed(graph, step, name=f"tokens merged to {share}")))
+        size = "" if scale == 1 else f"{spelt(scaled_size(plain, scale))}, "
+        step = f"merge tokens ({size}{share} of FLOPs kept)"
+        drafts.append(finished(bench, draft.changed(graph, step, name=f"{size}tokens merged to {share}")))
         yield drafts[-1].candidate
     return most_promising(bench, drafts)

@@ -27,7 +27,7 @@ def symmetric_int8(bench: Workbench, draft: Draft) -> Proposals:
     graph = balanced(bench, draft.graph)
     activations = observe(graph, bench.range_batches, bench.trials.threads)
     for method in RANGE_METHODS:
-        quantized = quantize(graph, activations, method, tensorrt=True)
+        quantized = quantize(graph, activations, method, target="tensorrt")
         yield bench.candidate(
             f"INT8, {method}", quantized, "int8", [*draft.steps, f"int8 ({method}, symmetric)"], "rounded"
         )

@@ -25,7 +25,7 @@ class Quantizer:
     def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False, hasty: bool = False) -> None:
         """`hasty` looks at half the pictures, for a network whose other errors far outweigh those of rounding."""
         step = 2 if hasty else 1
-        self._graph = balanced(bench, graph, step)
+        self._graph, self._target = balanced(bench, graph, step), bench.card.target
         rewrites = (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite, pool_as_convolution.rewrite)
         self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
         self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads)
@@ -35,7 +35,7 @@ class Quantizer:
         ranked = by_sensitivity(self._graph, self._activations, settings.method)
         in_float = ranked[: math.ceil(settings.float_share * len(ranked))]
         step = f"int8 ({settings.method}{''.join(f', {layer} in float' for layer in in_float)})"
-        return quantize(self._graph, self._activations, settings.method, in_float), [*self._steps, step]
+        return quantize(self._graph, self._activations, settings.method, in_float, self._target), [*self._steps, step]
 
 
 def balanced(bench: Workbench, graph: ir.Model, step: int = 1) -> ir.Model:

@@ -2,7 +2,7 @@
 
 from fmx.core.progress import log
 from fmx.graph.passes.runner import Decline
-from fmx.graph.shrinking import Size, shrunk, size_step
+from fmx.graph.shrinking import Size, scaled_size, shrunk, spelt
 from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.two_stages import most_promising
@@ -15,15 +15,13 @@ _SMALLEST_SIDE = 16
 def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
     """Start at the second size, and go down while that promises less time. If it never does, try the first."""
     recipe = bench.card.preprocessing
-    if not bench.prune or recipe is None:
+    if not bench.prune or recipe is None or draft.names:  # a transformer's size was chosen with its tokens
         return draft
-    step, drafts = size_step(draft.graph), [draft]
-    height, width = recipe.size
-    scaled = ((step * round(height * scale / step), step * round(width * scale / step)) for scale in _SCALES)
-    sizes = list(dict.fromkeys(size for size in scaled if _SMALLEST_SIDE <= min(size) < min(height, width)))
+    drafts, scaled = [draft], (scaled_size(draft.graph, scale) for scale in _SCALES)
+    sizes = list(dict.fromkeys(size for size in scaled if _SMALLEST_SIDE <= min(size) < min(recipe.size)))
 
     def tried(size: Size) -> Candidate:
-        name = f"{size[0]} px" if size[0] == size[1] else f"{size[0]}x{size[1]} px"
+        name = spelt(size)
         drafts.append(finished(bench, draft.changed(shrunk(draft.graph, size), f"shrink ({name})", name=name)))
         return drafts[-1].candidate
 

@@ -14,6 +14,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 # The shares of the pictures that go on. Each step costs a few percent of the time.
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
+_WITHIN_REACH = 1.35  # of the bound on the slowest picture, since later techniques go on cutting the first stage
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
@@ -22,18 +23,19 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     if bench.one_stage:
         return draft
     trials.retime([trials.original, *singles])
-    hopeful = [plan for first in singles if (plan := quickest_plan(bench, first, singles))]
+    hopeful = [plan for first in singles if (plan := quickest_plan(bench, first, singles, bench.latency_bound))]
     if hopeful and (best := min(hopeful, key=trials.ms).stages):
-        safest = min(_second_stages(bench, best.first, singles), key=trials.risk)
+        safest = min(_second_stages(bench, best.first, singles, bench.latency_bound), key=trials.risk)
         for second in dict.fromkeys([safest, best.second]):
             always = built(bench, _plan(best.first, second, _ANY_LEAD))
             yield from _at_each_margin(bench, best.first, second, always)
     return draft
 
 
-def quickest_plan(bench: Workbench, first: Candidate, singles: Sequence[Candidate]) -> Candidate | None:
+def quickest_plan(bench: Workbench, first: Candidate, singles: Sequence[Candidate], slowest: float) -> Candidate | None:
     """Return the fastest plan with this first stage that is forecast to keep the budget."""
-    every = (plan for second in _second_stages(bench, first, singles) for plan in _at_each_margin(bench, first, second))
+    seconds = _second_stages(bench, first, singles, slowest)
+    every = (plan for second in seconds for plan in _at_each_margin(bench, first, second))
     return min((plan for plan in every if bench.forecast(plan) <= bench.budget), key=bench.trials.ms, default=None)
 
 
@@ -41,7 +43,7 @@ def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candid
     """Return the time that a candidate leads to within the budget, alone or as a first stage."""
     if bench.forecast(candidate) <= bench.budget:
         return bench.trials.ms(candidate)
-    plan = None if bench.one_stage else quickest_plan(bench, candidate, singles)
+    plan = None if bench.one_stage else quickest_plan(bench, candidate, singles, _WITHIN_REACH * bench.latency_bound)
     return bench.trials.ms(plan) if plan else float("inf")
 
 
@@ -66,14 +68,14 @@ def built(bench: Workbench, plan: Candidate) -> Candidate:
     return replace(bench, card=card).candidate(plan.name, graph, precision, steps, "fitted")
 
 
-def _second_stages(bench: Workbench, first: Candidate, singles: Sequence[Candidate]) -> list[Candidate]:
+def _second_stages(bench: Workbench, first: Candidate, singles: Sequence[Candidate], slowest: float) -> list[Candidate]:
     trials = bench.trials
     return [
         second
         for second in singles
         if trials.ms(first) < trials.ms(second)
         and bench.forecast(second) <= bench.budget
-        and trials.slowest_ms(_plan(first, second, 0.0)) <= bench.latency_bound
+        and trials.slowest_ms(_plan(first, second, 0.0)) <= slowest
     ]
 
 

@@ -2,7 +2,7 @@
 
 from fmx.core.errors import FmxError
 from fmx.core.progress import log
-from fmx.runtime.engines.session import DeviceError, Session
+from fmx.runtime.engines.session import GPU_DEVICES, DeviceError, Session
 from fmx.runtime.model_file import ModelFile
 
 DEVICES = ("cpu", "openvino", "cuda", "tensorrt")
@@ -25,6 +25,15 @@ def open_session(
     return _engine(device)(model, device, threads, nhwc, exact)
 
 
+def wants_gpu(model: ModelFile, device: str) -> bool:
+    """Say, without a session, whether one would be on a GPU if the machine has any."""
+    if device != "auto":
+        return device in GPU_DEVICES
+    from fmx.runtime.engines.onnx_runtime.wheels import has_gpu_wheel
+
+    return has_gpu_wheel() and any(each in GPU_DEVICES for each in _preferred_devices(model))
+
+
 def _engine(device: str) -> type[Session]:
     if device == "openvino":
         from fmx.runtime.engines.openvino import OpenVinoSession
@@ -41,7 +50,7 @@ def _preferred_devices(model: ModelFile) -> tuple[str, ...]:
     target, precision = (model.card.target, model.card.precision) if model.card else ("cpu", "fp32")
     if target == "tensorrt" and precision != "int8":
         return ("tensorrt", "cuda")
-    if target != "cpu":
+    if target not in ("cpu", "arm"):
         return (target,)
     # CUDA has no INT8 convolution, and a TensorRT engine takes minutes to build.
     return ("cuda",) if has_gpu_wheel() and precision != "int8" else ()

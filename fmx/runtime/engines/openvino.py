@@ -27,12 +27,12 @@ class OpenVinoSession(Session):
         self._lock = threading.Lock()
         return self._request(profiled=False)
 
-    def _run(self, batch: np.ndarray) -> np.ndarray:
+    def _run(self, batch: np.ndarray) -> list[np.ndarray]:
         try:
             with self._lock:
                 self._input[...] = batch
                 self._native.infer(share_outputs=True)
-                return self._native.get_tensor(self.model.output.name).data.copy()
+                return [self._native.get_tensor(port.name).data.copy() for port in self.model.outputs]
         except RuntimeError as error:
             raise ModelError(self.model.path, f"failed on openvino: {_gist(error)}") from error
 

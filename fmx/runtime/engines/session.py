@@ -4,7 +4,7 @@ import ctypes
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,8 +57,8 @@ class Session(ABC):
         """Return the engine's own object for the model."""
 
     @abstractmethod
-    def _run(self, batch: np.ndarray) -> np.ndarray:
-        """Run a batch that the file accepts as it is."""
+    def _run(self, batch: np.ndarray) -> Sequence[np.ndarray]:
+        """Run a batch that the file accepts as it is, and return each of the model's `outputs`."""
 
     @abstractmethod
     def kernels(self, batch: np.ndarray) -> list[Kernel]:
@@ -76,15 +76,22 @@ class Session(ABC):
         return self.device in GPU_DEVICES
 
     def run(self, batch: np.ndarray) -> np.ndarray:
-        """Return float32 outputs. A classifier's are one row for each picture."""
+        """Return the float32 scores. A classifier's are one row for each picture."""
+        outputs = self.run_all(batch)
+        return outputs[:, :-1] if self.model.unknown else outputs
+
+    def run_all(self, batch: np.ndarray) -> np.ndarray:
+        """As `run`, with a last column for the `unknown` output of a calibrated file."""
         largest = self.model.fixed_batch or self.largest_batch
         if largest and len(batch) > largest:
-            return np.concatenate([self.run(batch[start : start + largest]) for start in range(0, len(batch), largest)])
+            return np.concatenate([self.run_all(batch[at : at + largest]) for at in range(0, len(batch), largest)])
         if self._is_forked:
             self._native, self._is_forked = self._reopen_after_fork(), False
         fed = self._as_fed(batch)
-        output = self._run(fed).astype(np.float32, copy=False)
-        return (output.reshape(len(fed), -1) if self._is_classifier else output)[: len(batch)]
+        outputs = [each.astype(np.float32, copy=False) for each in self._run(fed)]
+        if self._is_classifier:
+            outputs = [each.reshape(len(fed), -1) for each in outputs]
+        return (outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1))[: len(batch)]
 
     def warm_up(self, largest_batch: int) -> None:
         """Prepare every padded size up to the one that holds `largest_batch`."""

@@ -9,6 +9,7 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType,
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 from scipy.cluster.hierarchy import DisjointSet
 
+from fmx.core.card import Target
 from fmx.graph import graphs
 from fmx.graph.operators import operator_of
 from fmx.optimizer.techniques.precision.calibration import Activation, fused_output
@@ -46,18 +47,18 @@ def by_sensitivity(model: ir.Model, activations: Activations, method: str) -> li
 
 
 def quantize(
-    model: ir.Model, activations: Activations, method: str, keep_float: Collection[str] = (), tensorrt: bool = False
+    model: ir.Model, activations: Activations, method: str, keep_float: Collection[str] = (), target: Target = "cpu"
 ) -> ir.Model:
-    model = model.clone()
+    model, tensorrt = model.clone(), target == "tensorrt"
+    # x86 has fast kernels only for unsigned activations. Arm's dot product is signed, and sums in 32 bits.
+    is_x86 = target in ("cpu", "openvino")
     layers = [node for node in weighted_layers(model) if node.name not in keep_float]
     overrides = {}
     for node in filter(graphs.has_weights, layers):
         is_depthwise = graphs.attribute(node, "group", 1) == len(graphs.weights(node)[0]) > 1
         is_depthwise = is_depthwise and graphs.weights(node)[0].shape[1] == 1
-        _round(node, _FULL_LEVELS if tensorrt or is_depthwise else _PORTABLE_LEVELS, activations)
-        overrides[graphs.name_of(graphs.operand(node, 1))] = [
-            {"axis": 0, "reduce_range": not (tensorrt or is_depthwise)}
-        ]
+        _round(node, _PORTABLE_LEVELS if is_x86 and not is_depthwise else _FULL_LEVELS, activations)
+        overrides[graphs.name_of(graphs.operand(node, 1))] = [{"axis": 0, "reduce_range": is_x86 and not is_depthwise}]
     nodes = layers if tensorrt else _with_followers(model, layers)
     if not nodes:
         return model
@@ -74,9 +75,9 @@ def quantize(
     quantizer = QDQQuantizer(
         proto,
         per_channel=True,
-        reduce_range=not tensorrt,
+        reduce_range=is_x86,
         weight_qType=QuantType.QInt8,
-        activation_qType=QuantType.QInt8 if tensorrt else QuantType.QUInt8,  # x86 has no fast int8-activation kernels
+        activation_qType=QuantType.QUInt8 if is_x86 else QuantType.QInt8,
         tensors_range=_ranges(model, activations, method),
         nodes_to_quantize=[graphs.name_of(node) for node in nodes],
         nodes_to_exclude=[],

@@ -13,7 +13,7 @@ from torch import Tensor
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
 from fmx.graph.probe import Probe
-from fmx.graph.replay import step_for
+from fmx.graph.replay import by_output, step_for
 
 
 class Gradients:
@@ -56,7 +56,7 @@ class Gradients:
                     reads[source] = inputs[0].clone().requires_grad_()
                 inputs[0] = reads[source]
             if step:
-                known[node.outputs[0]] = step(*inputs)
+                known |= by_output(node, step(*inputs))
                 continue
             traced = [each for each in inputs if each is not None and each.requires_grad]
             for value in node.outputs:

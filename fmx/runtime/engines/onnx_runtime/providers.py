@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import io
+import os
 import re
 import sys
 from functools import cache
@@ -15,7 +16,8 @@ import onnxruntime as ort
 from fmx.core.errors import FmxError, first_line
 from fmx.core.extras import install_line
 from fmx.core.files import cache_folder
-from fmx.runtime.engines.session import GPU_BATCHES, DeviceError
+from fmx.core.machine import is_arm
+from fmx.runtime.engines.session import DeviceError
 from fmx.runtime.model_file import ModelFile
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "tensorrt": "TensorrtExecutionProvider"}
@@ -35,14 +37,11 @@ def cuda_options(nhwc: bool, exact: bool, graphs: bool) -> Options:
     return {name: str(int(value)) for name, value in switches.items()}
 
 
-def tensorrt_options(model: ModelFile, exact: bool) -> Options:
+def tensorrt_options(model: ModelFile, exact: bool, batch: int) -> Options:
     precision = model.card.precision if model.card else "fp32"
-    batches = (model.fixed_batch,) * 3 if model.fixed_batch else (GPU_BATCHES[0], GPU_BATCHES[2], GPU_BATCHES[-1])
     options = {"trt_fp16_enable": str(precision != "fp32"), "trt_int8_enable": str(precision == "int8")}
-    for bound, batch in zip(("min", "opt", "max"), batches, strict=True):
-        options[f"trt_profile_{bound}_shapes"] = f"{model.input.name}:{'x'.join(map(str, (batch, *model.input_shape)))}"
     # TensorRT's own cache key ignores the weights' values.
-    key = hashlib.sha256(repr((options, exact, ort.__version__)).encode()).hexdigest()[:12]
+    key = hashlib.sha256(repr((options, exact, batch, ort.__version__)).encode()).hexdigest()[:12]
     folder = str(cache_folder("tensorrt") / f"{model.sha256}-{key}")
     for kind in ("engine", "timing"):
         options |= {f"trt_{kind}_cache_enable": "True", f"trt_{kind}_cache_path": folder}
@@ -56,14 +55,14 @@ def open_native(
     nhwc: bool = False,
     exact: bool = False,
     graphs: bool = False,
+    batch: int = 1,
 ) -> ort.InferenceSession:
     providers: list[tuple[str, Options]] = [(PROVIDERS[device], {})]
     disabled = []
     if device != "cpu":
-        check_device(device)
         providers = [(PROVIDERS["cuda"], cuda_options(nhwc, exact, graphs))]
     if device == "tensorrt":
-        providers.insert(0, (PROVIDERS[device], tensorrt_options(model, exact)))
+        providers.insert(0, (PROVIDERS[device], tensorrt_options(model, exact, batch)))
         Path(providers[0][1]["trt_engine_cache_path"]).mkdir(parents=True, exist_ok=True)
         disabled = ["WeightBiasQuantization"]  # it would turn float biases into int32, which TensorRT refuses
     try:
@@ -84,6 +83,9 @@ def check_device(device: str) -> None:
     if sys.platform == "darwin":
         raise DeviceError(device, "ONNX Runtime has no GPU wheel for macOS", "use --device cpu")
     if PROVIDERS[device] not in ort.get_available_providers():
+        if device == "tensorrt" and is_arm():
+            cure = "use --device cuda, or the trtexec line that fmx inspect prints"
+            raise DeviceError(device, "PyPI's onnxruntime-gpu for Arm has no TensorRT provider", cure)
         cure = f"run pip uninstall -y onnxruntime, then {_install(device)}"
         raise DeviceError(device, "the installed onnxruntime has no such provider", cure)
     try:
@@ -108,16 +110,27 @@ def _preload_cuda() -> None:
         ort.preload_dlls()
 
 
+@cache
 def _preload_tensorrt() -> None:
     """Load TensorRT from its pip package if there is one, since ONNX Runtime looks only on the system's path."""
     package = find_spec("tensorrt_libs")
     folder = Path(package.origin).parent if package and package.origin else Path()
-    for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser"):
-        try:
-            ctypes.CDLL(
-                str(folder / (f"{name}_10.dll" if sys.platform == "win32" else f"lib{name}.so.10")), ctypes.RTLD_GLOBAL
-            )
-        except OSError as error:
-            raise DeviceError(
-                "tensorrt", f"TensorRT 10 does not load ({error})", f"run {_install('tensorrt')}"
-            ) from error
+    try:
+        for library in _windows_libraries(folder) if sys.platform == "win32" else _unix_libraries(folder):
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise DeviceError("tensorrt", f"TensorRT 10 does not load ({error})", f"run {_install('tensorrt')}") from error
+
+
+def _unix_libraries(folder: Path) -> list[Path]:
+    return [folder / f"lib{name}.so.10" for name in ("nvinfer", "nvinfer_plugin", "nvonnxparser")]
+
+
+def _windows_libraries(folder: Path) -> list[Path]:
+    """Python ignores PATH when it loads a library, and TensorRT asks for its builder's resources by bare name."""
+    folders = [*([folder] if folder != Path() else []), *map(Path, os.get_exec_path())]
+    main = next((path for each in folders if (path := each / "nvinfer_10.dll").is_file()), None)
+    if main is None:
+        raise OSError("nvinfer_10.dll is in no tensorrt_libs package, and not on PATH")
+    others = (each for pattern in ("nvinfer_*.dll", "nvonnxparser*.dll") for each in sorted(main.parent.glob(pattern)))
+    return list(dict.fromkeys([main, *others]))

@@ -15,8 +15,8 @@ import onnxruntime as ort
 
 from fmx.core.errors import FmxError, ModelError
 from fmx.core.machine import environment
-from fmx.runtime.engines.onnx_runtime.bound_buffers import BoundBuffers
-from fmx.runtime.engines.onnx_runtime.providers import PROVIDERS, open_native, ort_message
+from fmx.runtime.engines.onnx_runtime.gpu_runner import GPU_THREAD, GpuRunner
+from fmx.runtime.engines.onnx_runtime.providers import PROVIDERS, check_device, open_native, ort_message
 from fmx.runtime.engines.onnx_runtime.wheels import check_single_wheel
 from fmx.runtime.engines.session import GPU_BATCHES, DeviceError, Kernel, Session, random_batch
 
@@ -25,39 +25,33 @@ _KERNEL_DECORATIONS = r"^fused |(_kernel_time|_nchwc|_nhwc|_quant|_bn|_mul|_toke
 
 
 class OnnxRuntimeSession(Session):
-    _buffers: BoundBuffers | None = None
-
-    def _open(self) -> ort.InferenceSession:
+    def _open(self) -> ort.InferenceSession | GpuRunner:
         check_single_wheel()
         ort.disable_telemetry_events()
         self.provider = PROVIDERS[self.device]
-        if not self.is_gpu:
-            return open_native(self.model, self.device, self._options())
-        self.largest_batch = GPU_BATCHES[-1]
-        # TensorRT's provider has no option for TF32, but reads this while it builds its engine.
-        switches = {"NVIDIA_TF32_OVERRIDE": "0"} if self.exact and self.device == "tensorrt" else {}
-        with environment(switches):
-            return self._open_gpu(graphs=self.device == "cuda")
+        self._output_names = [port.name for port in self.model.outputs]
+        return self._open_gpu() if self.is_gpu else open_native(self.model, self.device, self._options())
 
     def _reopen_after_fork(self) -> ort.InferenceSession:
         return super()._reopen_after_fork() if self.is_gpu else self._open()
 
-    def _run(self, batch: np.ndarray) -> np.ndarray:
+    def _run(self, batch: np.ndarray) -> list[np.ndarray]:
         try:
-            if self._buffers:
-                return self._buffers.run(batch)
-            return self._native.run([self.model.output.name], {self.model.input.name: batch})[0]
+            if self.is_gpu:
+                return self._native.run(batch)
+            return self._native.run(self._output_names, {self.model.input.name: batch})
         except Exception as error:  # ONNX Runtime's errors share no narrower base class
             raise ModelError(self.model.path, f"failed on {self.device}: {ort_message(error)}") from error
 
     def uploader(self, batch: np.ndarray) -> Callable[[], None] | None:
-        if self._buffers is None or len(batch) > (self.model.fixed_batch or GPU_BATCHES[-1]):
+        if not self.is_gpu or len(batch) > (self.model.fixed_batch or GPU_BATCHES[-1]):
             return None
-        return partial(self._buffers.upload, self._as_fed(batch))
+        return partial(self._native.upload, self._as_fed(batch))
 
     def kernels(self, batch: np.ndarray) -> list[Kernel]:
         runs = defaultdict(list)
-        for event in self._trace(self._as_fed(batch[: self.model.fixed_batch])):
+        fed = self._as_fed(batch[: self.model.fixed_batch])
+        for event in GPU_THREAD.submit(self._trace, fed).result() if self.is_gpu else self._trace(fed):
             if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
                 runs[event["name"]].append(event)
         kernels = []
@@ -78,7 +72,7 @@ class OnnxRuntimeSession(Session):
         with tempfile.TemporaryDirectory() as folder:
             options = self._options()
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "trace")
-            traced = open_native(self.model, self.device, options, self.nhwc)
+            traced = open_native(self.model, self.device, options, self.nhwc, batch=len(batch))
             for _ in range(_TRACED_RUNS):
                 traced.run(None, {self.model.input.name: batch})
             return json.loads(Path(traced.end_profiling()).read_bytes())
@@ -91,18 +85,23 @@ class OnnxRuntimeSession(Session):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         return options
 
-    def _open_gpu(self, graphs: bool) -> ort.InferenceSession:
-        model = self.model
-        can_bind = len(model.output.shape) > 1 and None not in model.output.shape[1:]
+    def _open_gpu(self) -> GpuRunner:
+        check_device(self.device)
+        model, self.largest_batch = self.model, GPU_BATCHES[-1]
+        sizes = (model.fixed_batch,) if model.fixed_batch else GPU_BATCHES
+        runner = GpuRunner(model, self._open_for_size, sizes, "cuda", graphs=self.device == "cuda")
         try:
-            self._native = open_native(model, self.device, self._options(), self.nhwc, self.exact, graphs and can_bind)
-            sizes = (model.fixed_batch,) if model.fixed_batch else GPU_BATCHES
-            self._buffers = BoundBuffers(self._native, model, sizes, "cuda") if can_bind else None
-            self.run(random_batch(model, 1))  # cuDNN loads only now
-        except FmxError as error:
-            if graphs:  # CUDA graphs are refused when any node stays on the CPU
-                return self._open_gpu(graphs=False)
-            if isinstance(error, DeviceError):
-                raise
-            raise DeviceError(self.device, ort_message(error.__cause__ or error), "see fmx doctor") from error
-        return self._native
+            runner.run(self._as_fed(random_batch(model, 1)))  # cuDNN loads only now
+        except FmxError:
+            raise
+        except Exception as error:
+            raise DeviceError(self.device, ort_message(error), "see fmx doctor") from error
+        return runner
+
+    def _open_for_size(self, size: int, graphs: bool) -> ort.InferenceSession:
+        session = open_native(self.model, self.device, self._options(), self.nhwc, self.exact, graphs, size)
+        if self.device == "tensorrt":
+            # The first run builds the engine. TensorRT's provider has no option for TF32, but reads this meanwhile.
+            with environment({"NVIDIA_TF32_OVERRIDE": "0"} if self.exact else {}):
+                session.run(None, {self.model.input.name: self._as_fed(random_batch(self.model, size))})
+        return session

@@ -1,0 +1,1 @@
+"""Making a file's confidences honest, and teaching it what it does not know."""

@@ -1,0 +1,1 @@
+"""A folder for apps that have ONNX Runtime, but not fmx."""

@@ -1,0 +1,54 @@
+"""Rewritten transformers, against the graphs that they came from."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+import transformers
+
+import fmx
+from fmx.graph.layer_table import total_flops
+from fmx.graph.trainable import TrainableGraph
+from fmx.graph.transformers.writing import lean, with_merged_tokens
+from fmx.optimizer.standard_form import standardised
+from fmx.runtime.model_file import ModelFile
+from tests.helpers import run
+
+X = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+NETWORKS = {
+    "timm": lambda: timm.models.VisionTransformer(32, 8, num_classes=5, embed_dim=32, depth=2, num_heads=2),
+    "torchvision": lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 32, 64, num_classes=5),
+    "transformers": lambda: transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=32, patch_size=8, num_labels=5, **SMALL)
+    ),
+}
+
+
+def exported(network):
+    torch.manual_seed(0)
+    for weight in network.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    fmx.export_model(network, "m.onnx", preprocessing={"size": 32, "mean": (0, 0, 0), "std": 1})
+    return standardised(ModelFile.read("m.onnx"))[0]
+
+
+@pytest.mark.parametrize("library", NETWORKS)
+def test_lean_blocks_give_the_same_logits_with_less_arithmetic(library):
+    model = exported(NETWORKS[library]())
+    np.testing.assert_allclose(run(lean(model), X.numpy())[0], run(model, X.numpy())[0], atol=1e-4)
+    assert total_flops(lean(model)) < 0.8 * total_flops(model)
+
+
+def test_merging_tokens_that_are_alike_changes_nothing_and_can_be_trained():
+    network = NETWORKS["timm"]()
+    network.pos_embed = None
+    model = exported(network)
+    merged, halves = with_merged_tokens(model, {0: 0.25}), X[:, :, :8, :16].repeat(1, 1, 4, 2)  # two kinds of patch
+    np.testing.assert_allclose(run(merged, halves.numpy())[0], run(model, halves.numpy())[0], atol=1e-3)
+    assert total_flops(merged) < 0.85 * total_flops(lean(model))
+    trainable = TrainableGraph(merged)
+    np.testing.assert_allclose(trainable(X).detach(), run(merged, X.numpy())[0], atol=1e-3)
+    trainable(X).square().sum().backward()
+    assert trainable.layers[0].weight.grad.abs().sum() > 0

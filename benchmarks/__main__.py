@@ -11,12 +11,14 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SUITES = (
     "flowers",
     "memorisation",
+    "calibration",
     "export",
     "googlenet",
     "bundled",
     "zoo",
     "startup",
     "folders",
+    "video",
     "scaling",
     "serving",
     "requests",
@@ -26,9 +28,13 @@ SUITES = (
 NEEDS = {
     "flowers": "fine_tuned",
     "memorisation": "fine_tuned",
+    "calibration": "photos",
+    "folders": "fine_tuned",
+    "video": "fine_tuned",
+    "serving": "fine_tuned",
     "googlenet": "checkpoint",
     "zoo": "photos",
-    "requests": "photos",
+    "requests": "fine_tuned",
 }
 
 

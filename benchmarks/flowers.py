@@ -4,25 +4,41 @@ import json
 import time
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from benchmarks import subjects
 from benchmarks.engines import Fmx, OpenVino, calibration_pictures, mean_milliseconds, timed_pictures
 from benchmarks.processes import seconds_and_megabytes
+from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
 
 # By default, none.
 OPTIONS = {
     "resnet18": ["", "--minutes 10 --max-drop 1"],
     "mobilenetv3_large_100": ["--target openvino"],
-    "vit_tiny_patch16_224": ["", "--target openvino"],
 }
+
+
+def export(checkpoint, settings):
+    arguments = "export", checkpoint, "--arch", f"timm:{checkpoint.stem}", "--data", settings.flowers
+    return subjects.built(settings.work / f"flowers-{checkpoint.stem.partition('.')[0]}.onnx", *arguments)
 
 
 def exports(settings):
     for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")):
-        name = checkpoint.stem.partition(".")[0]
-        arguments = "export", checkpoint, "--arch", f"timm:{checkpoint.stem}", "--data", settings.flowers
-        yield name, subjects.built(settings.work / f"flowers-{name}.onnx", *arguments)
+        yield checkpoint.stem.partition(".")[0], export(checkpoint, settings)
+
+
+def fast_resnet(settings):
+    return optimized(export(next(settings.fine_tuned.glob("resnet18.*")), settings), "", settings.flowers)[0]
+
+
+def full_hd(settings, count):
+    """Yield test photos, enlarged, with a sensor's grain."""
+    photos, rng = open_dataset(settings.flowers, "test").shuffled(), np.random.default_rng(0)
+    for number in range(count):
+        photo = ImageOps.fit(Image.open(photos.picture(number)), (1920, 1080))
+        yield (np.asarray(photo) + rng.normal(0, 3, (1080, 1920, 1))).clip(0, 255).astype(np.uint8)
 
 
 def run(settings):

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import fmx
-from benchmarks import subjects
 from benchmarks.engines import Fmx, mean_milliseconds, timed_pictures
+from benchmarks.flowers import fast_resnet
 from fmx.core.machine import usable_cpus
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import EDGE_MODEL
@@ -55,16 +55,28 @@ def grey(path):
     return Image.open(path).convert("L")
 
 
-def data_loader(folder, model, size, workers, threads):
+def photo_steps(recipe):
+    resize = transforms.Resize(recipe.uncropped_size[0], transforms.InterpolationMode(recipe.filter))
+    return [
+        resize,
+        transforms.CenterCrop(recipe.size),
+        transforms.ToTensor(),
+        transforms.Normalize(recipe.mean, recipe.std),
+    ]
+
+
+def data_loader(folder, model, recipe, workers, threads):
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # spinning would starve the workers
     session = ort.InferenceSession(model, options)
-    pictures = datasets.ImageFolder(
-        folder, transforms.Compose([transforms.Resize(size), transforms.ToTensor()]), loader=grey
-    )
+    if recipe.channels == 1:
+        steps = transforms.Compose([transforms.Resize(recipe.size), transforms.ToTensor()])
+        pictures = datasets.ImageFolder(folder, steps, loader=grey)
+    else:
+        pictures = datasets.ImageFolder(folder, transforms.Compose(photo_steps(recipe)))
     for batch, _ in DataLoader(pictures, batch_size=min(32, len(pictures) // 20), num_workers=workers):
-        session.run(None, {"input": batch.numpy()})
+        session.run(["logits"], {"input": batch.numpy()})
 
 
 def with_fmx(folder, model):
@@ -73,20 +85,26 @@ def with_fmx(folder, model):
 
 
 def run(settings):
-    fast = subjects.optimized(subjects.googlenet(settings), settings.data)
+    flowers = settings.flowers / "test"
     cases = (
         ("10,000 28x28 PNGs", small_pngs(settings, 10_000), 10_000, "edge", EDGE_MODEL),
-        ("1,000 28x28 PNGs", small_pngs(settings, 1000), 1000, "optimized GoogLeNet", fast),
+        (
+            "The flowers' test split",
+            flowers,
+            len(list(fmx.find_images(flowers))),
+            "optimized ResNet-18",
+            fast_resnet(settings),
+        ),
         ("200 12-megapixel JPEGs", large_jpegs(settings, 200), 200, "edge", EDGE_MODEL),
     )
     rows = []
     for title, folder, count, name, model in cases:
         engine = Fmx(model)
-        shape = engine.file.input_shape
-        peer = partial(data_loader, folder, model, shape[1:], usable_cpus(), usable_cpus())
+        recipe = engine.file.card.preprocessing
+        peer = partial(data_loader, folder, model, recipe, usable_cpus(), usable_cpus())
         timings = take_turns({"fmx": partial(with_fmx, folder, model), "peer": peer}, 0.01)
         rates = {key: 1000 * count / timing.p50_ms for key, timing in timings.items()}
-        pictures = timed_pictures(settings.data, engine.file.card.preprocessing)
+        pictures = timed_pictures(settings.flowers if folder == flowers else settings.data, recipe)
         bare = 1000 / mean_milliseconds({"bare": engine}, {"bare": pictures}, 64)["bare"]
         rows.append(
             {

@@ -8,6 +8,8 @@ import subprocess
 import time
 import urllib.request
 
+import psutil
+
 SCRIPT = """
 local requests, turn = {}, 0
 function init(args)
@@ -65,3 +67,9 @@ def wrk(port, bodies, content_type, connections, seconds, work):
     if failed:
         raise RuntimeError(f"{failed:g} requests failed")
     return rate, p99
+
+
+def megabytes(process):
+    """Of a server's processes together, with shared pages counted once."""
+    parent = psutil.Process(process.pid)
+    return sum(each.memory_full_info().pss for each in (parent, *parent.children(recursive=True))) / 1e6

@@ -4,10 +4,9 @@ import http.client
 from contextlib import closing
 from functools import partial
 
-import psutil
-
 import fmx
-from benchmarks import load, subjects
+from benchmarks import load
+from benchmarks.flowers import fast_resnet
 from benchmarks.folders import large_jpegs, small_pngs
 from benchmarks.serving import fmx_server
 from fmx.runtime.model_file import EDGE_MODEL
@@ -23,12 +22,12 @@ def post(connection, body):
 
 
 def run(settings):
-    resnet = subjects.optimized(subjects.pretrained(settings, "resnet50.a1_in1k"), settings.photos)
+    resnet = fast_resnet(settings)
     folders = {"small": small_pngs(settings, 1), "large": large_jpegs(settings, 1)}
     bodies = {name: next(folder.glob("*/*")).read_bytes() for name, folder in folders.items()}
     return [
         {"Model": name, "Picture": size, **measure(model, body, settings.work)}
-        for name, model in (("edge", EDGE_MODEL), ("ResNet-50", resnet))
+        for name, model in (("edge", EDGE_MODEL), ("optimized ResNet-18", resnet))
         for size, body in bodies.items()
     ]
 
@@ -40,7 +39,7 @@ def measure(model, body, work):
             ways = {"Python": partial(classifier.predict, body), "HTTP": partial(post, connection, body)}
             timings = take_turns(ways, 1)
         rate, _ = load.wrk(port, [body], load.RAW, CONNECTIONS, SECONDS, work)
-        megabytes = psutil.Process(process.pid).memory_info().rss / 1e6
+        megabytes = load.megabytes(process)
     return {
         "Python, ms": f"{timings['Python'].p50_ms:.2f}",
         "HTTP, ms": f"{timings['HTTP'].p50_ms:.2f}",

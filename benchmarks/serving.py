@@ -1,5 +1,6 @@
-"""`fmx serve` beside FastAPI, LitServe and mosec, and beside its own in-process rate."""
+"""`fmx serve` beside FastAPI, LitServe and mosec."""
 
+import io
 import os
 import signal
 import sys
@@ -8,13 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-import fmx
 from benchmarks import load, subjects
+from benchmarks.flowers import fast_resnet, full_hd
 from fmx.data.data_folders import open_dataset
 from fmx.reports.pictures import png
 from fmx.runtime.model_file import EDGE_MODEL
-from fmx.runtime.timing import take_turns
 
 CONNECTIONS, ROUNDS, SECONDS = 32, 3, 3
 
@@ -50,18 +51,29 @@ def in_turns(commands, bodies, work):
 
 
 def run(settings):
-    bodies, peer = pictures(settings), [sys.executable, Path(__file__).parent / "peers/servers.py"]
-    peers = {name: [*peer, name.lower(), EDGE_MODEL] for name in ("FastAPI", "LitServe", "mosec")}
-    edge = in_turns({"`fmx serve`": fmx_server(EDGE_MODEL), **peers}, bodies, settings.work)
-    best_peer = max(edge[name][0] for name in peers)
-    rows = [("edge", name, rate, p99, f"{rate / best_peer:.2f}x the best peer") for name, (rate, p99) in edge.items()]
+    peer = [sys.executable, Path(__file__).parent / "peers/servers.py"]
+    cases = {
+        "Thumbnails, edge model": (EDGE_MODEL, pictures(settings)),
+        "1080p JPEGs, optimized ResNet-18": (fast_resnet(settings), [jpeg(each) for each in full_hd(settings, 32)]),
+    }
+    rows = []
+    for case, (model, bodies) in cases.items():
+        peers = {name: [*peer, name.lower(), model] for name in ("FastAPI", "LitServe", "mosec")}
+        results = in_turns({"`fmx serve`": fmx_server(model), **peers}, bodies, settings.work)
+        best = max(results[name][0] for name in peers)
+        rows += [
+            {
+                "Load": case,
+                "Server": name,
+                "Requests/s": f"{rate:,.0f}",
+                "p99 ms": f"{p99:.0f}",
+                "Of the best peer": f"{rate / best:.2f}x",
+            }
+            for name, (rate, p99) in results.items()
+        ]
+    return rows
 
-    model = subjects.googlenet(settings)
-    rate, p99 = in_turns({"fmx": fmx_server(model)}, bodies, settings.work)["fmx"]
-    classifier = fmx.Classifier(model)
-    in_process = 1000 * len(bodies) / take_turns({1: lambda: classifier.predict(bodies)}, 0.6)[1].p50_ms
-    rows.append(("FP32 GoogLeNet", "`fmx serve`", rate, p99, f"{rate / in_process:.0%} of in-process"))
-    return [
-        {"Model": model, "Server": name, "Requests/s": f"{rate:,.0f}", "p99 ms": f"{p99:.0f}", "Ratio": ratio}
-        for model, name, rate, p99, ratio in rows
-    ]
+
+def jpeg(pixels):
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=88)
+    return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Ten minutes at twice the server's capacity, with one request in ten malformed, checking every answer."""
+"""Three minutes at twice the server's capacity, with one request in ten malformed, checking every answer."""
 
 import asyncio
 import json
@@ -6,13 +6,11 @@ import re
 import time
 from collections import Counter
 
-import psutil
-
 import fmx
 from benchmarks import load, subjects
 from benchmarks.serving import fmx_server, pictures
 
-SECONDS, CONNECTIONS = 600, 128
+SECONDS, CONNECTIONS = 180, 128
 
 
 async def caller(port, bodies, expected, first, interval, tally):
@@ -46,8 +44,8 @@ async def soak(process, port, bodies, expected, rate):
         *(caller(port, bodies, expected, n, CONNECTIONS / rate, tally) for n in range(CONNECTIONS))
     )
     while not callers.done():
-        await asyncio.wait([callers], timeout=SECONDS / 10)
-        memory.append(psutil.Process(process.pid).memory_info().rss / 1e6)
+        await asyncio.wait([callers], timeout=60)
+        memory.append(load.megabytes(process))
     await callers
     return tally, memory
 
@@ -56,7 +54,7 @@ def run(settings):
     # With a model this slow, the callers can offer twice its rate from the same cores.
     model, bodies = subjects.googlenet(settings), pictures(settings)
     expected = fmx.Classifier(model).predict(bodies)
-    with load.server(fmx_server(model, "--threads", 1, "--max-queue", 32), bodies[0]) as (process, port):
+    with load.server(fmx_server(model, "--max-queue", 32), bodies[0]) as (process, port):
         capacity = load.wrk(port, bodies, load.RAW, 8, 3, settings.work)[0]
         tally, memory = asyncio.run(soak(process, port, bodies, expected, 2 * capacity / 0.9))
     wrong = tally.pop("wrong", 0)

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
@@ -87,3 +89,12 @@ def shapes_model(tmp_path_factory):
     """A network that was trained on pictures which no test draws again: the module and its file."""
     module, path = shapes.trained_network(), tmp_path_factory.mktemp("shapes") / "shapes.onnx"
     return module, fmx.export_model(module, path, preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "-o", folder, helpers.ROOT], check=True, capture_output=True
+    )
+    return next(folder.iterdir())

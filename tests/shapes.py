@@ -12,7 +12,7 @@ from fmx.graph.shrinking import shrunk
 from fmx.graph.staging import staged
 from fmx.optimizer.standard_form import standardised
 from fmx.optimizer.techniques.precision.calibration import observe
-from fmx.optimizer.techniques.precision.int8 import quantize
+from fmx.optimizer.techniques.precision.int8 import quantize, with_signed_activations
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.scoring import Scoring
 
@@ -59,7 +59,7 @@ def in_each_form(path, folder):
     forms = {
         "fp32": (model, card),
         "int8": (int8(model), low),
-        "arm": (int8(model, "arm"), replace(low, target="arm")),
+        "arm": (with_signed_activations(int8(model, "arm")), replace(low, target="arm")),
         "two stages": (staged(int8(shrunk(model, (28, 28))), int8(model), 1.5, Scoring()), both),
         "whole batch": (staged(shrunk(model, (28, 28)), model, 1.5, Scoring(), whole_batch=True), both),
     }

@@ -13,13 +13,6 @@ pytestmark = pytest.mark.install
 PICTURE = ROOT / "artifacts/sample.png"
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT], check=True, capture_output=True)
-    return next(folder.iterdir())
-
-
 def install(folder, *requirements):
     """Return a function that runs the installed command."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)

@@ -19,13 +19,23 @@ class Model:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = ort.InferenceSession(MODEL, options)
-        self.size = self.session.get_inputs()[0].shape[2:]
+        self.recipe = json.loads(self.session.get_modelmeta().custom_metadata_map["fmx"])["preprocessing"]
+        self.mean, self.std = (255 * np.array(self.recipe[key], np.float32)[:, None, None] for key in ("mean", "std"))
+
+    def pixels(self, body):
+        """As torchvision's transforms do it, without loading PyTorch."""
+        image, side = Image.open(io.BytesIO(body)), self.recipe["size"][0]
+        if self.recipe["channels"] == 1:
+            return np.asarray(image.convert("L").resize((side, side), Image.Resampling.BILINEAR))[None]
+        scale = int(side / self.recipe["crop"]) / min(image.size)
+        width, height = (int(each * scale) for each in image.size)
+        left, top = (width - side) // 2, (height - side) // 2
+        resized = image.resize((width, height), Image.Resampling[self.recipe["filter"].upper()])
+        return np.asarray(resized.crop((left, top, left + side, top + side))).transpose(2, 0, 1)
 
     def __call__(self, bodies):
-        pictures = [
-            Image.open(io.BytesIO(body)).convert("L").resize(self.size, Image.Resampling.BILINEAR) for body in bodies
-        ]
-        logits = self.session.run(None, {"input": np.stack(pictures)[:, None] / np.float32(255)})[0]
+        batch = (np.stack([self.pixels(body) for body in bodies]) - self.mean) / self.std
+        logits = self.session.run(["logits"], {"input": batch})[0]
         scores = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
         return [
             {"top": [{"index": int(i), "confidence": float(row[i])} for i in np.argsort(-row)[:5]]} for row in scores

@@ -1,7 +1,7 @@
 """How far a picture's features lie from those of the model's own pictures.
 
 It is the Mahalanobis distance of the normalised features that the classifier reads. Only the directions that vary most
-keep their own variance, and the rest share one, so that the distance costs one thin matrix product.
+keep their own variance, and the rest share one, so that the distance costs two thin matrix products.
 """
 
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from fmx.optimizer.least_squares import Moments
 
 _CLASSIFIERS = ("Gemm", "MatMul", "Conv", "QGemm", "QLinearMatMul", "QLinearConv", "MatMulInteger", "FusedGemm")
 # Tuned on ResNet-18, MobileNetV3 and ViT-Tiny, fine-tuned on flowers, against every other one of 500 ImageNet photos.
-_MOST_DIRECTIONS, _MOST_WEIGHTS, _RIDGE = 128, 100_000, 0.01
+_MOST_DIRECTIONS, _MOST_WEIGHTS, _RIDGE = 128, 70_000, 0.01
 _RECTIFIED = 0.2  # features whose least is no further below zero than this share of their greatest
 _MOST_FEATURES = 4096
 
@@ -45,7 +45,7 @@ def _stride(features: ir.Value) -> int:
 class Strangeness:
     takes_roots: bool  # rectified features are skewed, and their square roots are nearer to a normal distribution
     mean: np.ndarray
-    directions: np.ndarray  # each scaled by how much less than the rest it counts
+    directions: np.ndarray  # each scaled by the root of how much it is shortened
     scale: float = 1.0
     shift: float = 0.0
 
@@ -57,13 +57,13 @@ class Strangeness:
         variances = variances.clip(0) + _RIDGE * variances.mean() + 1e-12
         width = len(variances)
         count = max(1, min(_MOST_DIRECTIONS, _MOST_WEIGHTS // width, width - 1, len(features) // 4))
-        discounts = np.sqrt((1 - variances[: max(1, width - count)].mean() / variances[-count:]).clip(0))
+        discounts = np.sqrt((1 - np.sqrt(variances[: max(1, width - count)].mean() / variances[-count:])).clip(0))
         return cls(takes_roots, moments.mean, directions[:, -count:] * discounts)
 
     def scaled_for(self, features: np.ndarray) -> "Strangeness":
         """Make it 0 for the median of these, and 1 for their 95th percentile, so that two networks' can be compared."""
         centred = _normalised(features, self.takes_roots) - self.mean
-        distances = np.square(centred).sum(axis=1) - np.square(centred @ self.directions).sum(axis=1)
+        distances = np.square(centred - centred @ self.directions @ self.directions.T).sum(axis=1)
         median, high = np.percentile(distances, (50, 95))
         scale = 1 / max(float(high - median), 1e-9)
         return replace(self, scale=scale, shift=-scale * float(median))
@@ -73,8 +73,9 @@ class Strangeness:
         if self.takes_roots:
             features = add("Sqrt", add("Relu", features))
         centred = add("Sub", add("LpNormalization", features, axis=1, p=2), self.mean)
-        squares = [add("ReduceSumSquare", each, [1]) for each in (centred, add("MatMul", centred, self.directions))]
-        return add("Gemm", add("Sub", *squares), [[self.scale]], [self.shift - threshold])
+        # A difference of two sums of squares would need one product fewer, but would not survive 16-bit arithmetic.
+        whitened = add("Sub", centred, add("MatMul", add("MatMul", centred, self.directions), self.directions.T))
+        return add("Gemm", add("ReduceSumSquare", whitened, [1]), [[self.scale]], [self.shift - threshold])
 
 
 def _normalised(features: np.ndarray, takes_roots: bool) -> np.ndarray:

@@ -57,7 +57,7 @@ class UnknownOutput:
         return pack(graphs.tidy(model), replace(self._card, calibration=calibration), self._path)
 
     def run(self, file: ModelFile, pictures: Dataset) -> np.ndarray:
-        session = open_session(file, "cpu", self._threads)
+        session = open_session(file, "auto" if self._card.target == "openvino" else "cpu", self._threads)
         pool = SessionPool(session, default_plan(session))
         return pool.outputs(pictures, pool.run_all)
 

@@ -9,7 +9,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # In all 70,000 Fashion-MNIST images, two corners are this dark and the garment spans this much of one side.
 _DARK_CORNER, _LEAST_SPAN = 12, 25 / 28
 _FAINT = 10
-_NOT_FAINT = [0] * (_FAINT + 1) + [255] * (255 - _FAINT)
+_NOT_FAINT = bytes(level > _FAINT for level in range(256))
 _NEARLY_WHITE, _BEHIND_WHITE = 215, 110
 # These three were tuned on the bundled sample, blended and pasted onto plain colours.
 _SAME_COLOUR = 24  # the largest difference in a channel
@@ -44,15 +44,17 @@ def frame_garment(image: Image.Image) -> Image.Image | None:
 
 
 def _is_framed(image: Image.Image) -> bool:
+    """Every thumbnail comes through here, and bytes take a fraction of the time that Pillow's own calls do."""
     side = image.width
     if side != image.height:
         return False
-    corners = [image.getpixel((x, y)) for x in (0, side - 1) for y in (0, side - 1)]
-    levels = sorted(max(corner) if isinstance(corner, tuple) else corner or 0 for corner in corners)
-    grey = image if image.mode == "L" else image.convert("L")
-    if levels[1] > _DARK_CORNER or grey.getextrema()[0] != 0:
+    content, depth = image.tobytes(), len(image.mode)
+    corners = (depth * place for place in (0, side - 1, side * side - side, side * side - 1))
+    levels = sorted([max(content[start : start + depth]) for start in corners])
+    grey = content if image.mode == "L" else image.convert("L").tobytes()
+    if levels[1] > _DARK_CORNER or 0 not in grey:
         return False
-    box = grey.point(_NOT_FAINT).getbbox()
+    box = Image.frombytes("L", image.size, grey.translate(_NOT_FAINT)).getbbox()
     if box and side > SIDE and _has_plain_outline(np.asarray(image.crop(box).convert("RGB"), dtype=np.float32)):
         return False  # a black frame around another background
     return box is None or max(box[2] - box[0], box[3] - box[1]) >= _LEAST_SPAN * side

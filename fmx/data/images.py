@@ -57,8 +57,9 @@ def read_image(
                 image.reduce = 1  # type: ignore[method-assign, assignment]
             _scale_transparent_colour(image)
             image.load()
-            with contextlib.suppress(SyntaxError, ValueError, struct.error):  # damaged EXIF spoils no pixel
-                ImageOps.exif_transpose(image, in_place=True)
+            if image.info or image.format != "PNG":  # looking takes as long as decoding a thumbnail
+                with contextlib.suppress(SyntaxError, ValueError, struct.error):  # damaged EXIF spoils no pixel
+                    ImageOps.exif_transpose(image, in_place=True)
             return _flatten(image, mode, background)
     except FmxError:
         raise

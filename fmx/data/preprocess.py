@@ -76,8 +76,9 @@ def _resize_and_crop(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     whole = math.floor if recipe.crop_rounds_down else round
     left, top = whole((full_width - width) / 2), whole((full_height - height) / 2)
     box = (left, top, left + width, top + height)
-    if full_width * full_height > _MAX_ENLARGED_ASPECT * width * height:
-        # A thin strip would be enlarged to gigabytes before its crop.
+    # A thin strip would be enlarged to gigabytes before its crop, and half of a video's frame be resized in vain.
+    # Resizing the kept part alone can round a rare pixel the other way.
+    if full_width * full_height > _MAX_ENLARGED_ASPECT * width * height or image.height >= 2 * full_height:
         x, y = image.width / full_width, image.height / full_height
         return image.resize((width, height), resample, (left * x, top * y, box[2] * x, box[3] * y))
     resized = image.resize((full_width, full_height), resample)

@@ -52,8 +52,8 @@ class Video:
         self.is_live = isinstance(source, int) or not (self._is_file or self._container.duration)
         self.rate = float(self._stream.guessed_rate or 25)
         # Decoding several frames at once delays each of them.
-        self._stream.thread_type = "SLICE" if self.is_live else "AUTO"
-        self._stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        self._stream.cctx.thread_type = "SLICE" if self.is_live else "AUTO"
+        self._stream.cctx.options = {"max_pixels": str(MAX_PIXELS)}
 
     def frames(self) -> Generator[Frame, None, None]:
         """Yield every frame, and close the source. A live one never ends well."""

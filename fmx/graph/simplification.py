@@ -17,6 +17,7 @@ from fmx.graph.passes import (
     linear_weights,
     merge_siblings,
     separate_siblings,
+    unmasked_attention,
 )
 from fmx.graph.passes.runner import PassReport, Rewrite, run_pass
 
@@ -30,6 +31,7 @@ PLAIN_BRANCHES = (
     separate_siblings.rewrite,
     activation_to_branches.rewrite,
     linear_weights.rewrite,
+    unmasked_attention.rewrite,
     fusable_gelu.rewrite,
     flat_activations.rewrite,
 )

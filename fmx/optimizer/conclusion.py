@@ -7,11 +7,14 @@ from msgspec.structs import replace
 from fmx.core.errors import FmxError
 from fmx.core.machine import describe_machine
 from fmx.core.progress import log
+from fmx.graph.graphs import deserialize
+from fmx.graph.packing import pack
 from fmx.optimizer.budget import images_to_confirm
 from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.confirmation import MORE_PICTURES, Climb, climb
 from fmx.optimizer.results import Judged, Optimization
 from fmx.optimizer.techniques import two_stages
+from fmx.optimizer.techniques.precision.int8 import with_signed_activations
 from fmx.optimizer.workbench import WORTHWHILE, Workbench
 from fmx.runtime.model_file import ModelFile
 
@@ -32,16 +35,17 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
         )
     advice = _advice(candidates, outcome, bench)
     final = two_stages.built(bench, plan) if plan.stages else plan
-    confirmed = trials.loss(final, "confirmation")
+    written = _for_arm(final) if bench.card.target == "arm" else final
+    confirmed = trials.loss(written, "confirmation")
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
-        raise FmxError("the file of two stages does not answer as its stages do; pass --one-stage")
+        raise FmxError("the finished file does not answer as its parts do; pass --one-stage or another --target")
     if plan.stages:
         trials.retime([final])
     if plan is candidates[0]:
         log.warning(
             f"nothing else is confirmed within {bench.budget:g} points on {confirmed.images} pictures; keeping FP32"
         )
-    elif hit := trials.reference("confirmation").hardest_hit_class(trials.logits(final, "confirmation")):
+    elif hit := trials.reference("confirmation").hardest_hit_class(trials.logits(written, "confirmation")):
         log.warning(f"{bench.card.labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
 
     def judged(each: Candidate) -> Judged:
@@ -58,7 +62,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     # Of the many plans, the chosen one and the one that ended the climb tell the story.
     shown = [each for each in candidates if not each.stages or each in (plan, outcome.stopped_at)]
     rows = {each: judged(each) for each in (trials.original, *shown)}
-    test = trials.loss(final, "test") if splits.test else None
+    test = trials.loss(written, "test") if splits.test else None
     record = {
         "max_drop": bench.budget,
         "confirmation_images": confirmed.images,
@@ -90,7 +94,15 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
         test_origin=splits.test.origin if splits.test else None,
         advice=advice,
     )
-    return result, final.file
+    return result, written.file
+
+
+def _for_arm(final: Candidate) -> Candidate:
+    """On x86, candidates are timed with the unsigned activations that it is fast on."""
+    file = final.file
+    assert file.card is not None
+    signed = with_signed_activations(deserialize(file.content))
+    return Candidate(final.name, pack(signed, file.card, file.path), final.departure)
 
 
 def _advice(candidates: list[Candidate], outcome: Climb, bench: Workbench) -> list[str]:

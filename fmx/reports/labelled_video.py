@@ -26,14 +26,14 @@ def labelled_video(path: Path) -> Iterator[Callable[[Outcome], None]]:
         raise FmxError(f"cannot write {path}: name a file that ends in {', '.join(_FORMATS)}")
     with atomic_path(path) as partial, av.open(f"file:{partial}", "w", _FORMATS[path.suffix.lower()]) as container:
         stream = container.add_stream("libx264", options={"preset": "veryfast"})
-        stream.codec_context.time_base = _TICK
+        stream.cctx.time_base = _TICK
         last = -1
 
         def add(outcome: Outcome) -> None:
             nonlocal last
             frame = av.VideoFrame.from_image(_captioned(outcome))
             if last < 0:  # H.264 needs even sides
-                stream.width, stream.height = (side + side % 2 for side in (frame.width, frame.height))
+                stream.cctx.width, stream.cctx.height = (side + side % 2 for side in (frame.width, frame.height))
             frame.pts = last = max(last + 1, round((outcome.seconds or 0) / _TICK))
             frame.time_base = _TICK
             container.mux(stream.encode(frame))

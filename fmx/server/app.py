@@ -150,7 +150,7 @@ def _page(_: Request) -> Response:
 
 
 def _check_key(headers: Any, api_key: str) -> None:
-    """A browser cannot put every character in a header, so the key may be percent-encoded."""
+    """A header holds only ASCII, so the key may be percent-encoded."""
     given = (headers.get("x-api-key") or headers.get("authorization", "").partition(" ")[2]).strip()
     if not any(hmac.compare_digest(each.encode(), api_key.encode()) for each in (given, unquote(given))):
         raise Refusal(

@@ -1,6 +1,7 @@
 """Comparing models, gates for CI, reports and heat maps."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,12 @@ import fmx
 from fmx.core.card import Card, Preprocessing
 from fmx.core.statistics import calibration_error, paired_interval
 from fmx.graph.packing import pack
-from tests.helpers import colour_folders, graph, rows_of, save_colour_model, swatch
+from tests.helpers import COLOURS, colour_folders, graph, rows_of, save_colour_model, swatch
 
 
 def test_two_models_are_compared_on_the_same_pictures(cli, colours):
-    colour_folders("data", count=10)
+    for (channel, name), level in product(enumerate(COLOURS), range(200, 210)):
+        swatch(tuple(level * (each == channel) for each in range(3)), f"data/{name}/{level}.png")
     swatch("green", "data/red/mislabelled.png")
     Path("data/blue/cut.png").write_bytes(b"")
     swapped = save_colour_model("swapped.onnx", labels=("green", "red", "blue"))

@@ -150,3 +150,13 @@ def test_refusals(small, cli):
     cli("optimize", "-m", small[1].path, "--data", "test-only").assert_fails("only a test split")
     cli("optimize", "-m", small[1].path, "-o", small[1].path).assert_fails("also an input")
     cli("optimize", "--max-drop", "nan").assert_fails("--max-drop", status=2)
+
+
+def test_a_file_for_arm_has_signed_activations_and_full_weights(shapes_model, shapes_data):
+    result = fmx.optimize(shapes_model[1], shapes_data, "arm.onnx", max_drop=1, target="arm", prune=False)
+    model = onnx.load("arm.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    constants = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer]
+    assert not [each for each in constants if each.dtype == np.uint8]
+    assert max(each.max() for each in constants if each.dtype == np.int8 and each.ndim == 4) == 127
+    assert result.test.changed < 3 and fmx.Classifier("arm.onnx").provider == "CPUExecutionProvider"

@@ -9,9 +9,9 @@ from tests.helpers import FMX
 
 
 @contextmanager
-def running(model, *arguments):
+def running(model, *arguments, program=FMX):
     with subprocess.Popen(
-        [*FMX, "serve", "-m", model, "--port", "0", *arguments], stderr=subprocess.PIPE, text=True
+        [*program, "serve", "-m", model, "--port", "0", *arguments], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             line = line_with("serving on", process)

@@ -216,7 +216,7 @@ def test_endless_headers_are_refused(port):
 
 def test_a_key_that_is_not_ascii(colours):
     with running(colours, "--api-key", "clé", "--workers", "1") as (_, port):
-        assert [call(port, "/v2", x_api_key=key.encode())[0] for key in ("clé", "cl%C3%A9", "clè")] == [200, 200, 401]
+        assert [call(port, "/v2", x_api_key=key.encode())[0] for key in ("cl%C3%A9", "cl%C3%A8")] == [200, 401]
 
 
 def test_a_large_response_arrives_whole_unless_nobody_reads_it():

@@ -10,6 +10,7 @@ from onnxruntime.quantization.quant_utils import add_infer_metadata
 from scipy.cluster.hierarchy import DisjointSet
 
 from fmx.core.card import Target
+from fmx.core.machine import is_arm
 from fmx.graph import graphs
 from fmx.graph.operators import operator_of
 from fmx.optimizer.techniques.precision.calibration import Activation, fused_output
@@ -50,7 +51,6 @@ def quantize(
     model: ir.Model, activations: Activations, method: str, keep_float: Collection[str] = (), target: Target = "cpu"
 ) -> ir.Model:
     model, tensorrt = model.clone(), target == "tensorrt"
-    # x86 has fast kernels only for unsigned activations. Arm's dot product is signed, and sums in 32 bits.
     is_x86 = target in ("cpu", "openvino")
     layers = [node for node in weighted_layers(model) if node.name not in keep_float]
     overrides = {}
@@ -77,7 +77,7 @@ def quantize(
         per_channel=True,
         reduce_range=is_x86,
         weight_qType=QuantType.QInt8,
-        activation_qType=QuantType.QUInt8 if is_x86 else QuantType.QInt8,
+        activation_qType=QuantType.QInt8 if tensorrt else QuantType.QUInt8,  # x86 has no fast int8-activation kernels
         tensors_range=_ranges(model, activations, method),
         nodes_to_quantize=[graphs.name_of(node) for node in nodes],
         nodes_to_exclude=[],
@@ -89,7 +89,21 @@ def quantize(
         _shield_float_layers(quantized)
     quantized.metadata_props.clear()
     quantized.producer_name, quantized.producer_version = model.producer_name, None
-    return graphs.tidy(quantized)
+    return graphs.tidy(with_signed_activations(quantized) if target == "arm" and is_arm() else quantized)
+
+
+def with_signed_activations(model: ir.Model) -> ir.Model:
+    """Return a copy with the same numbers as int8, which Arm's dot product takes, and ONNX Runtime fuses only there."""
+    model = model.clone()
+    for graph in model.graphs():
+        for value in (value for node in graph if graphs.is_op(node, "QuantizeLinear") for value in node.outputs):
+            value.dtype = ir.DataType.INT8
+        for name, value in graph.initializers.items():
+            is_quantized = all(graphs.is_op(node, "QuantizeLinear", "DequantizeLinear") for node in value.consumers())
+            if is_quantized and value.const_value is not None and value.dtype == ir.DataType.UINT8:
+                signed = np.asarray(value.const_value.numpy().astype(np.int16) - 128, np.int8)
+                value.const_value, value.dtype = ir.tensor(signed, name=name), ir.DataType.INT8
+    return model
 
 
 def _shield_float_layers(model: ir.Model) -> None:

@@ -81,6 +81,8 @@ class OnnxRuntimeSession(Session):
         options = ort.SessionOptions()
         options.log_severity_level = 4  # failures come back as exceptions
         options.intra_op_num_threads = self.threads
+        if self.model.card and self.model.card.target == "arm":  # its 8-bit weights would overflow x86 without VNNI
+            options.add_session_config_entry("session.x64quantprecision", "1")
         folder = os.fsencode(self.model.path.parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         return options

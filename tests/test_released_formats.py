@@ -1,10 +1,12 @@
 """Files that a released fmx wrote must open in every later one. Add fixtures for a new version; never replace these."""
 
+import numpy as np
 import pytest
 
 import fmx
 from fmx.core.card import parse_card
 from tests.helpers import COLOURS, ROOT, swatch
+from tests.shapes import draw
 
 V1, V2 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/v2"
 
@@ -34,6 +36,14 @@ def test_a_version_2_model_file():
         "bgr",
     )
     assert classifier.predict(swatch("yellow"))[0].tags == ["green", "red"]
+
+
+def test_a_calibrated_version_2_file_of_two_stages():
+    classifier = fmx.Classifier(V2 / "calibrated.onnx")
+    answers = classifier.predict([*draw(6, 1)[0], np.zeros((32, 32), np.uint8)])
+    assert [each.index for each in answers[:6]] == draw(6, 1)[1].tolist()
+    assert [each.unknown for each in answers] == [False] * 6 + [True]
+    assert classifier.card.second_stage.margin == 1.5 and classifier.scoring.temperature != 1
 
 
 @pytest.mark.parametrize("name", ["checkpoint.pth", "checkpoint.safetensors"])

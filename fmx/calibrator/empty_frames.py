@@ -11,7 +11,7 @@ from fmx.graph.appending import Appender
 _SAMPLES = 256
 _DIFFERENCES = np.array([[1.0, -1.0, 0.0], [1.0, 0.0, -1.0]])  # from a pixel to its neighbour, and to a far one
 _RARE = 0.2  # percent of the model's own pictures, that may be flatter or rougher than the limits
-_FLATTER, _ROUGHER = 0.7, 1.1  # than even those
+_FLATTER, _ROUGHER = 0.7, 1.05  # than even those
 
 
 def sample_places(recipe: Preprocessing) -> np.ndarray:

@@ -15,6 +15,7 @@ _NEARLY_WHITE, _BEHIND_WHITE = 215, 110
 _SAME_COLOUR = 24  # the largest difference in a channel
 _STRAY_SHARE = 0.04  # of a garment's pixels, that may lie on the other side of its background's brightness
 _FRAME_SHARE = 0.9  # of an outline, that must be one colour to make it a second background
+_PLAIN_SHARE = 0.7  # of an outline, in a catalogue picture whose garment touches the edges
 
 
 def backdrop_for(cutout: Image.Image, usual: int) -> int:
@@ -43,6 +44,14 @@ def frame_garment(image: Image.Image) -> Image.Image | None:
     return ImageOps.autocontrast(framed)
 
 
+def has_plain_background(image: Image.Image) -> bool:
+    """Framed, a photo of a scene looks much like a bag, so only the picture as it came can show that it is none."""
+    pixels = np.asarray(image.resize((2 * SIDE, 2 * SIDE), Image.Resampling.BOX).convert("RGB"), dtype=np.float32)
+    outline, corners = _outline(pixels), _corners(pixels)
+    is_mostly_one_colour = (_distance(outline, np.median(outline, axis=0)) <= _FAINT).mean() >= _PLAIN_SHARE
+    return bool(is_mostly_one_colour or max((_distance(corners, each) <= 3).sum() for each in corners) > 2)
+
+
 def _is_framed(image: Image.Image) -> bool:
     """Every thumbnail comes through here, and bytes take a fraction of the time that Pillow's own calls do."""
     side = image.width
@@ -64,6 +73,10 @@ def _outline(pixels: np.ndarray) -> np.ndarray:
     return np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
 
 
+def _corners(pixels: np.ndarray) -> np.ndarray:
+    return pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
+
+
 def _distance(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
     return np.abs(pixels - colour).max(axis=-1)
 
@@ -77,7 +90,7 @@ def _has_plain_outline(pixels: np.ndarray) -> bool:
 
 def _cut_out(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Trim the background away. Return what is left, the background's colour, and where the garment is."""
-    corners, outline = pixels[[0, 0, -1, -1], [0, -1, 0, -1]], _outline(pixels)
+    corners, outline = _corners(pixels), _outline(pixels)
 
     def support(corner: np.ndarray) -> tuple[int, int]:
         """With no margin, most of the outline may be garment, but the corners seldom are."""

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from fmx.core.card import Preprocessing
-from fmx.data.garment import backdrop_for, frame_garment
+from fmx.data.garment import backdrop_for, frame_garment, has_plain_background
 from fmx.data.images import MAX_PIXELS, Picture, read_image
 
 _MAX_ENLARGED_ASPECT = 16
@@ -18,6 +18,7 @@ _MIN_DECODED_SIDE = 320  # a garment may fill only part of the picture
 class Fitted(NamedTuple):
     pixels: np.ndarray  # uint8 HxW or HxWx3: what the model sees
     reframed: bool
+    is_scene: bool  # where a garment on a plain background was expected
 
 
 def decode(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Image.Image:
@@ -34,10 +35,11 @@ def decode(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS
 
 def fit(image: Image.Image, recipe: Preprocessing) -> Fitted:
     framed = frame_garment(image) if recipe.garment else None
+    is_scene = framed is not None and not has_plain_background(image)
     image = framed or image
     if image.mode != _mode(recipe):
         image = image.convert(_mode(recipe))
-    return Fitted(np.asarray(_resize_and_crop(image, recipe)), framed is not None)
+    return Fitted(np.asarray(_resize_and_crop(image, recipe)), framed is not None, is_scene)
 
 
 def prepare(picture: Picture, recipe: Preprocessing, max_pixels: int = MAX_PIXELS) -> Fitted:

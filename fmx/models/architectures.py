@@ -101,7 +101,7 @@ def _described(
         log.info(f"assumed preprocessing: {as_flags({n: getattr(recipe, n) for n in RECIPE_FLAGS if n in assumed})}")
     if known.keys() & RECIPE_FLAGS and not card.preprocessing:
         log.info(f"preprocessing, with what the weights record: {recipe}")
-    if not card.labels or (names is built.names and built.names_are_assumed):
+    if not card.labels or (names and names is built.names and built.names_are_assumed):
         assumed.add("labels")
     card = replace(card, preprocessing=recipe, task=spec.task or built.task or card.task)
     stated_by_user = {*given, *(["labels"] if spec.labels is not None else [])}

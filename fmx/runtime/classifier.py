@@ -16,7 +16,7 @@ from fmx.core.progress import log
 from fmx.data.images import Picture
 from fmx.data.labels import Labels, check_label_count
 from fmx.data.picture_streams import Taken, in_batches, in_runs, take_pictures
-from fmx.data.preprocess import prepare, to_tensor
+from fmx.data.preprocess import Fitted, prepare, to_tensor
 from fmx.data.recipes import Recipe
 from fmx.runtime.bulk_settings import plan_for
 from fmx.runtime.decoding_lock import DecodingLock
@@ -28,6 +28,8 @@ from fmx.runtime.scoring import Scoring
 
 if TYPE_CHECKING:
     from fmx.data.datasets import Dataset
+
+Run = Callable[[np.ndarray], np.ndarray]
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -127,11 +129,14 @@ class Classifier:
     def answers(self, pictures: "Dataset") -> np.ndarray:
         return self.scoring.answers(self.scoring.logits(self.pool.outputs(pictures)))
 
-    def rank(self, outputs: np.ndarray, top_k: int) -> list[Prediction]:
-        """Turn the rows that `Session.run_all` gives into predictions."""
-        unknown = [None] * len(outputs)
+    def judge(self, pictures: Sequence[Fitted], run: Run, top_k: int) -> list[Prediction]:
+        """`run` is a session's `run_all`."""
+        outputs, unknown = (
+            run(to_tensor([each.pixels for each in pictures], self.preprocessing)),
+            [None] * len(pictures),
+        )
         if self.model.unknown:
-            outputs, unknown = outputs[:, :-1], (outputs[:, -1] > 0).tolist()
+            outputs, unknown = outputs[:, :-1], ((outputs[:, -1] > 0) | [each.is_scene for each in pictures]).tolist()
         check_label_count(self.card, outputs.shape[-1])
         if not np.isfinite(outputs).all():
             raise ModelError(self.model.path, "gives NaN or infinite scores; its weights are broken")
@@ -148,15 +153,19 @@ class Classifier:
     def _tags(self, logits: np.ndarray) -> list[str]:
         return [self.labels[index] for index in np.flatnonzero(self.scoring.answers(logits))]
 
-    def _classify(self, run: Callable[[np.ndarray], np.ndarray], top_k: int, batch: Sequence[Taken]) -> list[Outcome]:
-        outcomes = []
+    def _classify(self, run: Run, top_k: int, batch: Sequence[Taken]) -> list[Outcome]:
+        prepared: list[Fitted | str] = []
         with self._lock.decoding(len(batch)):
             for taken in batch:
                 try:
-                    fitted = prepare(taken.content, self.preprocessing)
-                    outcomes.append(Outcome(taken.source, pixels=fitted.pixels, reframed=fitted.reframed))
+                    prepared.append(prepare(taken.content, self.preprocessing))
                 except ImageError as error:
-                    outcomes.append(Outcome(taken.source, error=str(error)))
-        pixels = [outcome.pixels for outcome in outcomes if outcome.pixels is not None]
-        predictions = iter(self.rank(run(to_tensor(pixels, self.preprocessing)), top_k) if pixels else ())
-        return [each if each.pixels is None else each._replace(prediction=next(predictions)) for each in outcomes]
+                    prepared.append(str(error))
+        readable = [each for each in prepared if isinstance(each, Fitted)]
+        predictions = iter(self.judge(readable, run, top_k) if readable else ())
+        return [
+            Outcome(taken.source, error=each)
+            if isinstance(each, str)
+            else Outcome(taken.source, next(predictions), each.pixels, reframed=each.reframed)
+            for taken, each in zip(batch, prepared, strict=True)
+        ]

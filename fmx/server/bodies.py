@@ -11,13 +11,16 @@ from fmx.server.limits import Limits, Refusal
 
 _SLOWEST_BYTES_PER_SECOND = 20_000
 _MAX_PARTS = 32
+_SHORT_BYTES = 16_384  # read in one piece, since each piece is a round trip to another thread
 
 
 class Body:
     """`async with` gives the bytes, which count against the server's memory until the block ends."""
 
     def __init__(self, headers: Any, protocol: Any, limits: Limits, board: Board) -> None:
-        _check_size(int(headers.get("content-length", 0)), limits.body_bytes)
+        length = int(headers.get("content-length", -1))
+        _check_size(length, limits.body_bytes)
+        self._is_short = 0 <= length <= _SHORT_BYTES
         self._protocol, self._limits, self._board, self._size = protocol, limits, board, 0
 
     async def __aenter__(self) -> bytes:
@@ -35,12 +38,12 @@ class Body:
         self._board.add(BUFFERED, -self._size)
 
     async def _read(self) -> bytes:
-        limits, reader, chunks = self._limits, self._protocol.reader(), []
+        limits, reader, chunks = self._limits, None if self._is_short else self._protocol.reader(), []
         clock = asyncio.get_running_loop().time
         started = clock()
         async with asyncio.timeout(limits.patience_seconds) as timeout:
             while True:
-                chunk, is_last = await reader.read()
+                chunk, is_last = await reader.read() if reader else (await self._protocol.read(), True)
                 self._size += len(chunk)
                 self._board.add(BUFFERED, len(chunk))
                 _check_size(self._size, limits.body_bytes)

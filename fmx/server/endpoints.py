@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -53,12 +54,12 @@ class Endpoints:
         seen = []
 
         def start(body: bytes, max_pixels: int) -> Question:
-            seen.append(prepare(body, recipe, max_pixels).pixels)
+            seen.append(prepare(body, recipe, max_pixels))
             return Question(seen[0], int(top_k))
 
         answer = await self._through_the_model(request, start, request.model.classify)
         if request.query.get("show_input") in ("true", "1"):
-            return json_response(msgspec.to_builtins(answer) | {"input": data_url(seen[0])})
+            return json_response(msgspec.to_builtins(answer) | {"input": data_url(seen[0].pixels)})
         return json_response(answer)
 
     async def infer(self, request: Request) -> Response:
@@ -93,8 +94,8 @@ class Endpoints:
                 body = await uploaded_file(body, content_type)
             if len(body) <= _SMALL_BYTES and model.is_light and encoding == "identity":
                 with suppress(LimitError):  # a small file can hold a large picture
-                    item = start(body, min(limits.pixels, _SMALL_PIXELS))
-                    return await self._batcher.submit(lambda: item, run, model.batch, is_brief=True)
+                    briefly = partial(start, body, min(limits.pixels, _SMALL_PIXELS))
+                    return await self._batcher.submit(briefly, run, model.batch, is_brief=True)
 
             disconnect = asyncio.ensure_future(request.protocol.watch())
 

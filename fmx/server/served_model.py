@@ -6,7 +6,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from fmx.data.preprocess import to_tensor
+from fmx.data.data_folders import SAMPLE_PICTURE
+from fmx.data.preprocess import Fitted, prepare
 from fmx.runtime.bulk_settings import Plan, plan_for
 from fmx.runtime.classifier import Classifier, Prediction
 from fmx.runtime.engines.session import random_batch
@@ -22,7 +23,7 @@ _MOST_SHARED_CORES = 8  # every worker keeps that many threads ready
 
 
 class Question(NamedTuple):
-    pixels: np.ndarray
+    picture: Fitted
     top_k: int
 
 
@@ -53,14 +54,14 @@ class ServedModel:
 
     def check(self) -> None:
         """Raise if the model's answers are not numbers."""
-        self.classifier.rank(self._pool.run_all(random_batch(self.classifier.model, 1)), 1)
+        self.classify([Question(prepare(SAMPLE_PICTURE, self.classifier.preprocessing), 1)])
 
     def classify(self, questions: Sequence[Question]) -> list[Prediction]:
-        outputs = self._run(to_tensor([each.pixels for each in questions], self.classifier.preprocessing))
         most = max(each.top_k for each in questions)
+        answers = self.classifier.judge([each.picture for each in questions], self._run, most)
         return [
             answer if each.top_k == most else msgspec.structs.replace(answer, top=answer.top[: each.top_k])
-            for each, answer in zip(questions, self.classifier.rank(outputs, most), strict=True)
+            for each, answer in zip(questions, answers, strict=True)
         ]
 
     def score(self, tensors: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """One of the server's processes: it takes its models from the supervisor, and ends when that does."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -26,6 +27,9 @@ def start_worker(settings: Settings, board: Board, address: str) -> Any:
 
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if hasattr(os, "SCHED_BATCH"):  # or Granian's threads and this one would interrupt each other at every request
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     Image.MAX_IMAGE_PIXELS = settings.limits.pixels
     warnings.filterwarnings("ignore", module="PIL")
     try:

@@ -10,7 +10,7 @@ from fmx.graph import graphs
 from fmx.graph.packing import pack, unpack
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
-from tests.helpers import ROOT, colour_folders, rows_of, save_idx
+from tests.helpers import ROOT, colour_folders, rows_of, sample, save_idx
 
 RNG = np.random.default_rng(0)
 OWN = shapes.draw(1500, 77)[0]
@@ -74,3 +74,6 @@ def test_the_bundled_model_is_calibrated():
     boot = classifier.predict(ROOT / "artifacts/sample.png")[0]
     assert boot.confidence > 0.97 and boot.unknown is False
     assert marked(classifier, BLANKS) == marked(classifier, NOISE) == 1
+    scenes = [Image.fromarray(RNG.integers(256, size=(5, 7, 3), dtype=np.uint8)).resize((320, 240)) for _ in range(20)]
+    on_white = [np.pad(255 - each, 9, constant_values=255) for each in sample().pictures.read(0, 200)]
+    assert marked(classifier, scenes) == 1 and marked(classifier, on_white) < 0.05

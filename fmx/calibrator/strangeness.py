@@ -60,11 +60,11 @@ class Strangeness:
         discounts = np.sqrt((1 - np.sqrt(variances[: max(1, width - count)].mean() / variances[-count:])).clip(0))
         return cls(takes_roots, moments.mean, directions[:, -count:] * discounts)
 
-    def scaled_for(self, features: np.ndarray) -> "Strangeness":
-        """Make it 0 for the median of these, and 1 for their 95th percentile, so that two networks' can be compared."""
+    def scaled_for(self, features: np.ndarray, percentile: float) -> "Strangeness":
+        """Make it 0 for the median of these, and 1 at that percentile, so that two networks can share a limit."""
         centred = _normalised(features, self.takes_roots) - self.mean
         distances = np.square(centred - centred @ self.directions @ self.directions.T).sum(axis=1)
-        median, high = np.percentile(distances, (50, 95))
+        median, high = np.percentile(distances, (50, percentile))
         scale = 1 / max(float(high - median), 1e-9)
         return replace(self, scale=scale, shift=-scale * float(median))
 

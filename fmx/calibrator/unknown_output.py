@@ -21,6 +21,9 @@ from fmx.runtime.model_file import UNKNOWN, ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.stages import SECOND_STAGE
 
+# A first stage is the worse judge, and passes most foreign pictures on, so it gets fewer of the false alarms.
+_PERCENTILES = (98.5, 92.0)
+
 
 class UnknownOutput:
     def __init__(self, model: ir.Model, card: Card, path: Path, threads: int | None) -> None:
@@ -30,8 +33,11 @@ class UnknownOutput:
 
     def measures(self, typical: Dataset, unseen: Dataset) -> list[Strangeness]:
         """Return one for each stage."""
-        files = map(self._giving_features, range(self._stages))
-        return [Strangeness.fitted(self.run(each, typical)).scaled_for(self.run(each, unseen)) for each in files]
+        measures = []
+        for stage, percentile in enumerate(_PERCENTILES[-self._stages :]):
+            file = self._giving_features(stage)
+            measures.append(Strangeness.fitted(self.run(file, typical)).scaled_for(self.run(file, unseen), percentile))
+        return measures
 
     def empty_frames(self, typical: Dataset) -> EmptyFrames:
         places = sample_places(self._recipe)

@@ -12,6 +12,7 @@ from fmx.data.garment import backdrop_for, frame_garment, has_plain_background
 from fmx.data.images import MAX_PIXELS, Picture, read_image
 
 _MAX_ENLARGED_ASPECT = 16
+_LARGE_PIXELS = 500_000
 _MIN_DECODED_SIDE = 320  # a garment may fill only part of the picture
 
 
@@ -80,7 +81,7 @@ def _resize_and_crop(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     box = (left, top, left + width, top + height)
     # A thin strip would be enlarged to gigabytes before its crop, and half of a video's frame be resized in vain.
     # Resizing the kept part alone can round a rare pixel the other way.
-    if full_width * full_height > _MAX_ENLARGED_ASPECT * width * height or image.height >= 2 * full_height:
+    if full_width * full_height > _MAX_ENLARGED_ASPECT * width * height or math.prod(image.size) > _LARGE_PIXELS:
         x, y = image.width / full_width, image.height / full_height
         return image.resize((width, height), resample, (left * x, top * y, box[2] * x, box[3] * y))
     resized = image.resize((full_width, full_height), resample)

@@ -47,14 +47,14 @@ class TrainableGraph(nn.Module):
             value: torch.tensor(array)
             for node in self._steps.keys() - self._weights.keys()
             for index, value in enumerate(node.inputs)
-            if (array := graphs.constant(node, index)) is not None
+            if value is not None and (array := graphs.constant(node, index)) is not None
         }
 
     def forward(self, x: Tensor) -> Tensor:
         graph = self._model.graph
         known = {value: each.to(x.device) for value, each in self._constants.items()} | {graph.inputs[0]: x}
         for node, step in self._steps.items():
-            inputs = [known.get(value) for value in node.inputs]
+            inputs = [known[value] if value else None for value in node.inputs]
             inputs = [inputs[0], *self._weights[node]()] if node in self._weights else inputs
             known |= by_output(node, step(*inputs))
         return known[graph.outputs[0]]

@@ -1,7 +1,7 @@
 """Judging from a sample whether a candidate keeps top-1 within the budget. Everything is in points."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from fmx.optimizer.temperature import chance_of, fitted_sharpness
 from fmx.runtime.scoring import Scoring, agree
 
 _TEST_SET = 10_000  # the pictures on which a user might check the budget
+_FORECASTS_WORTH = 2  # lost pictures
 # Close calls are rarer among the pictures that a model was trained on, and the more so, the fewer it gets wrong.
 # docs/benchmarks.md has the measurements that these were tuned on.
 _UNMEMORISED_ERROR, _LEAST_DOUBT, _MOST_DOUBT = 0.16, 1.25, 10.0
@@ -26,6 +27,7 @@ class Loss:
     drop: float | None = None  # counted with the labels
     drop_error: float = 0.0
     doubt: float = 1.0  # how many times more unseen pictures are taken to lose
+    forecast: float | None = None  # from how far the logits moved on other pictures
 
     @property
     def top1(self) -> float | None:
@@ -43,9 +45,27 @@ class Loss:
 
     @property
     def charge(self) -> float:
-        """What the budget is charged: the estimate, one more lost picture, and this sample's and a test's noise."""
+        """What the budget is charged: the estimate, one more lost picture, and this sample's and a test's noise.
+
+        On a few hundred pictures, one unlucky answer would fail any candidate. So the forecast counts as a further
+        sample, of the size that would hold two lost pictures, unless the estimate is beyond it by more than chance.
+        """
+        one, error = one_picture(self.images), self.doubt * self.expected_error
+        prior = self.doubt * (self.forecast or 0) + one / 2
+        trust = 1.0 if self.forecast is None else self.images / (self.images + 100 * _FORECASTS_WORTH / prior)
         test_noise = 100 * math.sqrt(self.changed / 100 / _TEST_SET)
-        return self.estimate + math.hypot(one_picture(self.images), self.doubt * self.expected_error, test_noise)
+        blended = prior + trust * (self.estimate - prior) + math.hypot(trust * one, trust * error, test_noise)
+        return max(blended, self.estimate - error)
+
+    def on_more(self, times: int) -> "Loss":
+        """Return the same loss, as if that many times the pictures had shown it."""
+        root = math.sqrt(times)
+        return replace(
+            self,
+            images=times * self.images,
+            expected_error=self.expected_error / root,
+            drop_error=self.drop_error / root,
+        )
 
     @property
     def interval(self) -> tuple[float, float]:

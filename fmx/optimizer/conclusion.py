@@ -1,5 +1,6 @@
 """Ending a search: confirm, build the choice, measure that very file, and say what more could be had."""
 
+import dataclasses
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -36,7 +37,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     advice = _advice(candidates, outcome, bench)
     final = two_stages.built(bench, plan) if plan.stages else plan
     written = _for_arm(final) if bench.card.target == "arm" else final
-    confirmed = trials.loss(written, "confirmation")
+    confirmed = dataclasses.replace(trials.loss(written, "confirmation"), forecast=outcome.losses[plan].forecast)
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
         raise FmxError("the finished file does not answer as its parts do; pass --one-stage or another --target")
     if plan.stages:

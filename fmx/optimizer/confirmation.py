@@ -4,10 +4,10 @@ Trying candidates until one passes would pile up lucky passes. So their order is
 the fastest, and the first that fails ends the climb.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from fmx.optimizer.budget import Loss, one_picture
+from fmx.optimizer.budget import Loss
 from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.workbench import Workbench
 
@@ -31,15 +31,16 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
     ladder, verdicts = _ladder(candidates, bench) if trials.is_target else (candidates[1:], {})
     losses = {plain: trials.loss(plain, "confirmation")}
 
-    def objection(rung: Candidate, budget: float, spared: float = 0.0) -> str | None:
+    def objection(rung: Candidate, budget: float, times: int = 1) -> str | None:
         # A lucky sample must not admit what the forecast rules out.
         if (forecast := trials.risk(rung)) > budget:
             return f"forecast to lose {forecast:.2f} points"
-        losses[rung] = trials.loss(rung, "confirmation")
-        return f"charged {losses[rung].charge:.2f} points" if losses[rung].charge - spared > budget else None
+        losses[rung] = replace(trials.loss(rung, "confirmation"), forecast=forecast)
+        charge = losses[rung].on_more(times).charge
+        return f"charged {charge:.2f} points" if charge > budget else None
 
-    def highest(budget: float, spared: float = 0.0) -> Candidate:
-        return [plain, *takewhile(lambda rung: not objection(rung, budget, spared), ladder)][-1]
+    def highest(budget: float, times: int = 1) -> Candidate:
+        return [plain, *takewhile(lambda rung: not objection(rung, budget, times), ladder)][-1]
 
     chosen = highest(bench.budget)
     stopped_at, *beyond = (ladder[ladder.index(chosen) + 1 :] if chosen in ladder else ladder) or [chosen]
@@ -49,8 +50,7 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
     verdicts[chosen] = "chosen"
     if stopped_at is not chosen:
         verdicts[stopped_at] = str(objection(stopped_at, bench.budget))
-    spared = one_picture(len(trials.splits.confirmation)) * (1 - 1 / MORE_PICTURES)
-    return Climb(chosen, stopped_at, losses, verdicts, highest(2 * bench.budget), highest(bench.budget, spared))
+    return Climb(chosen, stopped_at, losses, verdicts, highest(2 * bench.budget), highest(bench.budget, MORE_PICTURES))
 
 
 def _ladder(candidates: list[Candidate], bench: Workbench) -> tuple[list[Candidate], dict[Candidate, str]]:

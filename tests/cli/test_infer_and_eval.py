@@ -89,10 +89,11 @@ def test_the_runtime_loads_no_heavy_library_and_turns_telemetry_off(colours):
 
 
 def test_a_missing_extra_prints_the_pip_line(cli, monkeypatch):
-    monkeypatch.setitem(sys.modules, "uvicorn", None)
-    monkeypatch.delitem(sys.modules, "fmx.server.listener", raising=False)
+    monkeypatch.setitem(sys.modules, "granian", None)
+    for name in ("listener", "supervisor"):
+        monkeypatch.delitem(sys.modules, f"fmx.server.{name}", raising=False)
     monkeypatch.delattr("fmx.server.listener", raising=False)
-    cli("serve").assert_fails("pip install", "[serve]")
+    cli("serve", "-m", "missing.onnx").assert_fails("pip install", "[serve]")
 
 
 @pytest.mark.parametrize("arguments", [("infer",), ("infer", "x", "--top-k", 0), ("profile", "--batch", "a"), ("fly",)])

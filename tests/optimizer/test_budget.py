@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fmx.data.datasets import Dataset
-from fmx.optimizer.budget import Reference, images_to_confirm
+from fmx.optimizer.budget import Loss, Reference, images_to_confirm
 from fmx.optimizer.pictures import split_images
 from fmx.optimizer.techniques.pruning.strengths import speedup_for
 from fmx.runtime.scoring import Scoring
@@ -100,3 +100,14 @@ def test_the_search_brackets_a_sudden_rise_in_loss():
         speedup = speedup_for(aim, charges)
         charges[speedup] = 0.05 + 2 * max(0, speedup - 3.2)
     assert max(speedup for speedup, each in charges.items() if each < 0.5) > 3 and max(charges) < 4
+
+
+def test_one_unlucky_picture_does_not_outweigh_a_good_forecast_but_five_do():
+    def charge(lost, forecast):
+        points, error = 100 * lost / 450, 100 * lost**0.5 / 450
+        counted = {"original_top1": 95, "drop": points, "drop_error": error}
+        return Loss(
+            images=450, changed=points, expected=points, expected_error=error, forecast=forecast, **counted
+        ).charge
+
+    assert charge(1, 0.1) < 0.5 < min(charge(1, None), charge(2, 0.45), charge(5, 0.0))

@@ -59,16 +59,20 @@ def _fitted(add: Appender, pixels: ir.Value, recipe: Preprocessing) -> ir.Value:
         pixels = _cast(add, add("Floor", add("Add", add("MatMul", add.cast(pixels, _FLOAT), _LUMA), 0.5)), _BYTE)
     planes = add("Transpose", pixels, perm=[0, 3, 1, 2])
     full: tuple[int, int] | ir.Value = recipe.uncropped_size
+    sides = add("Shape", pixels, start=1, end=3)
     if recipe.resize == "short-side":
-        sides = add("Shape", pixels, start=1, end=3)
         # Each side, were the other one fitted to its own. The larger of that and its own is the one to take.
         in_proportion = add("Div", add("Mul", sides, recipe.uncropped_size[::-1]), add("Gather", sides, [1, 0]))
         full = add("Max", in_proportion, full)
-    sizes = add("Concat", add("Shape", planes, end=2), full, axis=0)
-    resized = add("Resize", planes, None, None, sizes, **_FILTERS[recipe.filter])
+    # Pillow rounds between its two passes, and takes the height first where that shrinks by over twice as much.
+    less_high, less_wide = (add("Gather", add("Sub", sides, full), [axis]) for axis in (0, 1))
+    is_height_first = add("Greater", less_high, add("Max", add("Mul", less_wide, 2), 0))
+    for size in (add("Where", add("And", is_height_first, [True, False]), full, sides), full):
+        sizes = add("Concat", add("Shape", planes, end=2), size, axis=0)
+        planes = add("Resize", planes, None, None, sizes, **_FILTERS[recipe.filter])
     spare = add("Div", add("Cast", add("Sub", full, recipe.size), to=int(_FLOAT)), 2.0)
     start = add("Cast", add("Floor" if recipe.crop_rounds_down else "Round", spare), to=int(_INTEGER))
-    return add("Slice", resized, start, add("Add", start, recipe.size), [2, 3])
+    return add("Slice", planes, start, add("Add", start, recipe.size), [2, 3])
 
 
 def _normalised(add: Appender, planes: ir.Value, recipe: Preprocessing) -> ir.Value:

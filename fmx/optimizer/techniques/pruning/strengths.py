@@ -22,7 +22,7 @@ _NEAR = 0.1  # of the budget
 _CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _CLOSE_SHARE = 0.8
 _GENTLE_SPEEDUP, _MOST_STRENGTHS = 1.35, 4  # the first for a network that is shrunk already; tuned on flowers
-_FEWEST_PICTURES = 256
+_FEWEST_PICTURES, _TRAINABLE = 256, 1.4
 
 
 def prune(bench: Workbench, draft: Draft) -> Proposals:
@@ -64,7 +64,11 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
         yield from _up_to_the_budget(bench, pruned, greatest)
     else:
         yield from _while_it_pays(bench, draft, pruned, greatest)
-    return drafts[max(drafts)]  # it lost too much to pay, which training can make up for
+    # Training makes up for some loss, so it starts from the smallest draft that was not far from paying.
+    singles = [*draft.earlier, *(each.candidate for each in drafts.values())]
+    promised = {speedup: promised_ms(bench, each.candidate, singles) for speedup, each in drafts.items()}
+    reach = float("inf") if bench.one_stage else _TRAINABLE * min(promised.values())
+    return drafts[max(speedup for speedup, ms in promised.items() if ms <= reach)]
 
 
 def _while_it_pays(

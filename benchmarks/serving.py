@@ -17,7 +17,7 @@ from fmx.data.data_folders import open_dataset
 from fmx.reports.pictures import png
 from fmx.runtime.model_file import EDGE_MODEL
 
-CONNECTIONS, ROUNDS, SECONDS = 32, 3, 3
+CONNECTIONS, ROUNDS, SECONDS = 32, 5, 2
 
 
 def pictures(settings, count=64):

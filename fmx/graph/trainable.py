@@ -54,7 +54,7 @@ class TrainableGraph(nn.Module):
         graph = self._model.graph
         known = {value: each.to(x.device) for value, each in self._constants.items()} | {graph.inputs[0]: x}
         for node, step in self._steps.items():
-            inputs = [known[value] if value else None for value in node.inputs]
+            inputs = [known.get(value) if value else None for value in node.inputs]
             inputs = [inputs[0], *self._weights[node]()] if node in self._weights else inputs
             known |= by_output(node, step(*inputs))
         return known[graph.outputs[0]]

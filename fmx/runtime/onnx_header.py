@@ -35,7 +35,8 @@ class Header:
             model = _fields(memoryview(content))
             self._graph = _fields(model[7][0])
             self.metadata = {_text(entry[1]): _text(entry[2]) for entry in map(_fields, model[14])}
-            weights = {_text(_fields(tensor)[8]) for tensor in self._graph[5]}
+            has_several = len(self._graph[11]) > 1  # old exporters list the weights among the inputs
+            weights = {_text(_fields(tensor)[8]) for tensor in self._graph[5] if has_several}
             self.inputs = [port for port in map(_port, self._graph[11]) if port.name not in weights]
             self.outputs = [_port(each) for each in self._graph[12]]
         except (IndexError, KeyError, TypeError) as error:

@@ -13,7 +13,8 @@ LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 BATCH_BUCKETS = tuple(2**n for n in range(9))
 
 # The columns. A histogram has one for each bucket, one for what is past them all, and one for the sum.
-PENDING, BUFFERED, PID, BATCHES = range(4)
+PENDING, BUFFERED, OPEN, PID, BATCHES = range(5)
+_GAUGES = (PENDING, BUFFERED, OPEN)
 _FIRST_COUNT = BATCHES + len(BATCH_BUCKETS) + 2
 _FIRST_LATENCY = _FIRST_COUNT + len(ENDPOINTS) * len(STATUSES)
 COUNTS = {
@@ -33,8 +34,10 @@ class Board:
         """Make a row this process's own. A dead worker's counts stay in it, but not its unfinished requests."""
         self._all: Any = memoryview(self._shared).cast("B").cast("d")
         self._own = self._all[row * _WIDTH : (row + 1) * _WIDTH]
-        self._own[PENDING], self._own[BUFFERED], self._own[PID] = 0, 0, os.getpid()
-        self._columns = {column: self._all[column::_WIDTH] for column in (PENDING, BUFFERED)}
+        self._columns = {column: self._all[column::_WIDTH] for column in _GAUGES}
+        self._own[PID] = os.getpid()
+        for column in _GAUGES:
+            self._own[column] = 0
 
     def add(self, column: int, amount: int) -> None:
         self._own[column] += amount

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from fmx.core.errors import FmxError, LimitError
-from fmx.server.board import BUFFERED, Board
+from fmx.server.board import BUFFERED, OPEN, Board
 from fmx.server.limits import Limits, Refusal
 
 _SLOWEST_BYTES_PER_SECOND = 20_000
-_MAX_PARTS = 32
+_MAX_PARTS, _MOST_OPEN = 32, 2048
 _SHORT_BYTES = 16_384  # read in one piece, since each piece is a round trip to another thread
 
 
@@ -24,7 +24,10 @@ class Body:
         self._protocol, self._limits, self._board, self._size = protocol, limits, board, 0
 
     async def __aenter__(self) -> bytes:
+        self._board.add(OPEN, 1)
         try:
+            if self._board.total(OPEN) > _MOST_OPEN:
+                raise Refusal(503, "too many requests at once; try again shortly")
             return await self._read()
         except BaseException as error:
             await self.__aexit__()
@@ -36,6 +39,7 @@ class Body:
 
     async def __aexit__(self, *_: object) -> None:
         self._board.add(BUFFERED, -self._size)
+        self._board.add(OPEN, -1)
 
     async def _read(self) -> bytes:
         limits, reader, chunks = self._limits, None if self._is_short else self._protocol.reader(), []

@@ -23,7 +23,7 @@ from fmx.server.board import Board
 from fmx.server.settings import Build, Settings
 from fmx.server.worker import start_worker
 
-_MAX_CONNECTIONS, _MAX_HEADER_BYTES = 2048, 64 * 1024
+_BACKLOG, _MAX_HEADER_BYTES = 2048, 64 * 1024
 _LONGEST_GOODBYE_SECONDS = 60
 
 
@@ -110,8 +110,7 @@ def supervise(settings: Settings, builds: list[Build]) -> None:
         workers=settings.workers,
         http=HTTPModes.http1,
         websockets=False,
-        backlog=_MAX_CONNECTIONS,
-        backpressure=max(1, _MAX_CONNECTIONS // settings.workers),
+        backlog=_BACKLOG,
         http1_settings=HTTP1Settings(header_read_timeout=patience_ms, max_buffer_size=_MAX_HEADER_BYTES),
         respawn_failed_workers=True,
         workers_kill_timeout=_LONGEST_GOODBYE_SECONDS,

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import json
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -147,3 +148,20 @@ def test_a_script_with_no_main_guard_serves_and_stops(colours):
         assert (script.stdout.read(), script.wait(30)) == ("once\nstopped\n", 0)
     with pytest.raises(fmx.FmxError, match="cannot use tensorrt"):
         fmx.serve(colours, port=0, device="tensorrt")
+
+
+def test_stalled_uploads_count_against_the_limit_on_requests():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        with (
+            running(save_colour_model("m.onnx"), "--workers", "2", "--patience", "60") as (_, port),
+            ExitStack() as clients,
+        ):
+            for _ in range(2048):
+                client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
+                client.sendall(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 9\r\n\r\nab")
+            eventually(lambda: call(port, "/predict", RED)[0] == 503)
+            clients.close()
+            eventually(lambda: call(port, "/predict", RED)[0] == 200)

@@ -1,10 +1,12 @@
 """Framing a catalogue picture the way Fashion-MNIST was made: trimmed, fitted to 28 pixels, centred, light on black."""
 
+from functools import reduce
+
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps, ImageStat
 
 SIDE = 28
-_WORKING_SIDE = 448
+_WORKING_SIDE = 224
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # In all 70,000 Fashion-MNIST images, two corners are this dark and the garment spans this much of one side.
 _DARK_CORNER, _LEAST_SPAN = 12, 25 / 28
@@ -78,7 +80,8 @@ def _corners(pixels: np.ndarray) -> np.ndarray:
 
 
 def _distance(pixels: np.ndarray, colour: np.ndarray) -> np.ndarray:
-    return np.abs(pixels - colour).max(axis=-1)
+    """Channel by channel, since NumPy is slow along so short an axis."""
+    return reduce(np.maximum, (np.abs(pixels[..., channel] - colour[channel]) for channel in range(3)))
 
 
 def _has_plain_outline(pixels: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fmx.models.pretrained import last_layer
 from fmx.training.learner import Learner
 
-# Tuned on flowers, with MobileNetV3-Large and ViT-Tiny. The body's rate is relative to the size of each layer's
+# Tried on flowers, with MobileNetV3-Large and ViT-Tiny. The body's rate is relative to the size of each layer's
 # weights, which differs tenfold between networks, and falls towards the first layers.
 _BODY_RATE, _FIRST_LAYER_SHARE, _SMALLEST_SIZE = 0.006, 0.1, 0.03
 _CLASSIFIER_RATE = 0.003

@@ -42,7 +42,7 @@ GROWING = Course((
     Stage(0.35, width=0.5, rate=0.14, erase=False),
     Stage(0.10, rate=0.025, erase=False),
 ))  # fmt: skip
-# Tuned on flowers. A network that has learned at the smaller size also loses less when `optimize` shrinks it.
+# A picture of 5/7 the side costs half as much, and the last stage lets the network adjust to the full size.
 FINE_TUNING = Course(warm_up=0.1)
 ENLARGING = Course((Stage(0.6, size=5 / 7), Stage(0.4, rate=0.35)), warm_up=0.1)
 

@@ -13,7 +13,7 @@ from fmx.training.learner import Learner
 from fmx.training.schedule import Course
 from fmx.training.trainer import Teacher, Trainer
 
-# Tuned on ResNet-18, fine-tuned on flowers and cut down. The rate is relative to the size of each channel's weights.
+# Tried on ResNet-18, fine-tuned on flowers and cut down. The rate is relative to the size of each channel's weights.
 _RATE, _LABEL_WEIGHT = 0.008, 0.2
 _MOST_EPOCHS = 300
 

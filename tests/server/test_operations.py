@@ -159,7 +159,7 @@ def test_stalled_uploads_count_against_the_limit_on_requests():
             running(save_colour_model("m.onnx"), "--workers", "2", "--patience", "60") as (_, port),
             ExitStack() as clients,
         ):
-            for _ in range(2048):
+            for _ in range(2100):
                 client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
                 client.sendall(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 9\r\n\r\nab")
             eventually(lambda: call(port, "/predict", RED)[0] == 503)

@@ -1,7 +1,9 @@
 """Measuring candidates, once each: accuracy on pictures set aside for it, and speed in turns."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from timeit import timeit
 from typing import Literal
 
 import numpy as np
@@ -100,22 +102,25 @@ class Trials:
 
     def time(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
         """A file of two stages takes as long as its pictures are hard, so it is timed on real ones."""
-        runs: dict[Candidate, tuple[Callable[[], object], int]] = {}
+        runs: dict[Candidate, Callable[[], object]] = {}
+        passes: dict[Candidate, list[list[float]]] = defaultdict(list)
         for each in candidates:
             run, card = open_session(each.file, self._device_of(each), self.threads).run, each.file.card
             if card and card.second_stage and card.second_stage.share < 1 and card.preprocessing:
                 pictures = self.splits.timing.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing)
-                runs[each] = partial(_run_each, run, pictures), len(pictures)
+                runs[each] = partial(_time_each, run, pictures, passes[each])
             else:
-                runs[each] = partial(run, random_batch(each.file, 1)), 1
-        timings = take_turns({each: call for each, (call, _) in runs.items()}, seconds)
-        return {each: timing.percentile_ms(_UNDISTURBED) / runs[each][1] for each, timing in timings.items()}
+                runs[each] = partial(run, random_batch(each.file, 1))
+        return {
+            each: float(np.percentile(passes.get(each) or timing.milliseconds, _UNDISTURBED, axis=0).mean())
+            for each, timing in take_turns(runs, seconds).items()
+        }
 
     def _device_of(self, candidate: Candidate) -> str:
         """The original is measured as it runs today, which is not on OpenVINO."""
         return "cpu" if candidate is self.original and self.device == "openvino" else self.device
 
 
-def _run_each(run: Callable[[np.ndarray], np.ndarray], pictures: np.ndarray) -> None:
-    for picture in pictures:
-        run(picture[None])
+def _time_each(run: Callable[[np.ndarray], np.ndarray], pictures: np.ndarray, passes: list[list[float]]) -> None:
+    """Add a pass, with each picture's milliseconds."""
+    passes.append([1000 * timeit(partial(run, picture[None]), number=1) for picture in pictures])

@@ -131,6 +131,14 @@ def test_a_graph_that_disagrees_is_not_written(cli, colours, monkeypatch):
     assert not list(Path("app").iterdir())
 
 
+def test_with_no_data_close_calls_are_no_obstacle_but_wrong_resizing_is(shapes_files, monkeypatch):
+    assert fmx.package(shapes_files["two stages"], "app").agreement == 1
+    wrong = fmx.Classifier(shapes_files["int8"], preprocessing={"filter": "nearest"}).model
+    monkeypatch.setattr(packager, "whole_pipeline", lambda _: whole_pipeline(wrong))
+    with pytest.raises(fmx.FmxError, match="levels off"):
+        fmx.package(shapes_files["int8"], "other")
+
+
 def test_what_the_graph_cannot_do_is_stated_and_an_apps_files_are_safe(cli, colours):
     assert "garment" in cli("package", "-o", "app").err and "garment framing" in Path("app/README.md").read_text()
     hostile = save_colour_model("m.onnx", labels=("</script><b>", "g", "b"))

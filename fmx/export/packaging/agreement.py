@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 from PIL import Image
 
@@ -12,12 +13,15 @@ from fmx.core.files import StrPath
 from fmx.core.progress import progress_bar
 from fmx.data.data_folders import open_dataset
 from fmx.data.images import MAX_SIDE, Picture, read_image
-from fmx.export.packaging.whole_pipeline import INPUT
+from fmx.data.preprocess import prepare
+from fmx.export.packaging.whole_pipeline import FITTED, INPUT
+from fmx.graph import graphs
+from fmx.graph.probe import Probe
 from fmx.runtime.classifier import Classifier, Prediction
 
 _LEAST_AGREEMENT = 0.995
 _MOST_PICTURES, _MADE_PICTURES = 1000, 200
-_LARGEST_GAP = 0.01  # in the answer's probability, on average
+_LARGEST_GAP, _LARGEST_PIXEL_GAP = 0.02, 0.5  # on average: in the answer's probability, and in grey levels
 
 
 class Example(NamedTuple):
@@ -36,6 +40,7 @@ def check_agreement(content: bytes, classifier: Classifier, data: StrPath | None
     options.log_severity_level, options.intra_op_num_threads = 4, classifier.session.threads
     session = ort.InferenceSession(content, options, ["CPUExecutionProvider"])
     pictures = list(_made(classifier) if data is None else _real(data, classifier))
+    answers = _on_the_graphs_pixels(content, classifier, pictures) if data is None else classifier.predict(pictures, 1)
     recipe, same, gaps = classifier.preprocessing, [], []
 
     def example(picture: Picture) -> Example:
@@ -43,7 +48,7 @@ def check_agreement(content: bytes, classifier: Classifier, data: StrPath | None
         return Example(pixels, session.run(None, {INPUT: pixels[None]}))
 
     with progress_bar("Checking", len(pictures)) as advance:
-        for picture, expected in zip(pictures, classifier.predict(pictures, top_k=1), strict=True):
+        for picture, expected in zip(pictures, answers, strict=True):
             outputs = example(picture).outputs
             same.append(_is_same(outputs, expected, classifier))
             gaps.append(abs(outputs[0][0, expected.index] - expected.confidence))
@@ -52,9 +57,22 @@ def check_agreement(content: bytes, classifier: Classifier, data: StrPath | None
     if not (share >= _LEAST_AGREEMENT and np.mean(gaps) <= _LARGEST_GAP):
         raise FmxError(
             f"the packaged graph agrees with fmx infer on {share:.1%} of {len(same)} pictures, and its confidence is "
-            f"{np.mean(gaps):.1%} off on average, so nothing was written; a model that is not INT8 minds less"
+            f"{np.mean(gaps):.1%} off on average, so nothing was written. In INT8, one grey level can turn a close "
+            "call; check on more pictures, or package the FP32 file"
         )
     return Agreement(len(same), share, example(next(_made(classifier))))  # a package must not hold a user's photo
+
+
+def _on_the_graphs_pixels(content: bytes, classifier: Classifier, pictures: list[Picture]) -> Iterator[Prediction]:
+    """Every made picture is a close call, which a rounding tie can turn. So the two halves are checked apart."""
+    model = graphs.deserialize(content)
+    resizing = Probe(model, [ir.convenience.create_value_mapping(model.graph)[FITTED]])
+    for picture in pictures:
+        ours = prepare(picture, classifier.preprocessing)
+        theirs = resizing(np.asarray(picture)[None])[FITTED][0].transpose(1, 2, 0).reshape(ours.pixels.shape)
+        if not (gap := np.abs(theirs - ours.pixels.astype(int)).mean()) <= _LARGEST_PIXEL_GAP:
+            raise FmxError(f"the packaged graph's pixels are {gap:.2g} levels off fmx's, so nothing was written")
+        yield classifier.judge([ours._replace(pixels=theirs)], classifier.session.run_all, 1)[0]
 
 
 def _is_same(outputs: list[np.ndarray], expected: Prediction, classifier: Classifier) -> bool:

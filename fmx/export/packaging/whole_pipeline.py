@@ -12,6 +12,7 @@ from fmx.runtime.model_file import UNKNOWN, ModelFile, row_width
 from fmx.runtime.scoring import Scoring
 
 INPUT, OUTPUT = "pixels", "probabilities"
+FITTED = "preprocess/fitted"  # the resized and cropped bytes
 
 _FLOAT, _BYTE, _INTEGER = ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.INT64
 _LUMA = np.array([[19595], [38470], [7471]]) / 65536  # Pillow's
@@ -37,7 +38,9 @@ def whole_pipeline(file: ModelFile) -> ir.Model:
     tensor.name, scores.name = "replaced input", "replaced output"
     pixels = ir.Value(name=INPUT, shape=ir.Shape([batch, "height", "width", 3]), type=ir.TensorType(_BYTE))
     graph.inputs[0], before = pixels, Appender(graph, "preprocess/")
-    normalised = _normalised(before, _fitted(before, pixels, recipe), recipe)
+    fitted = _fitted(before, pixels, recipe)
+    fitted.name, fitted.dtype = FITTED, _BYTE
+    normalised = _normalised(before, fitted, recipe)
     assert tensor.dtype is not None
     tensor.replace_all_uses_with(normalised if tensor.dtype == _FLOAT else _cast(before, normalised, tensor.dtype))
 

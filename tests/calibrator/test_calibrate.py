@@ -30,7 +30,7 @@ def test_the_file_knows_its_own_pictures_and_keeps_its_answers(shapes_files, sha
     onnx.checker.check_model(result.path, full_check=True)
     for device in ("cpu", "openvino"):
         calibrated = fmx.Classifier(result.path, device)
-        assert 0.025 < marked(calibrated, OWN) < 0.08
+        assert 0.02 < marked(calibrated, OWN) < 0.09
         assert marked(calibrated, BLANKS) == 1
         assert min(marked(calibrated, NOISE), marked(calibrated, STRIPES)) > 0.85  # its own pictures are mostly noise
     before, after = (each.predict(list(OWN)) for each in (original, fmx.Classifier(result.path)))

@@ -111,7 +111,7 @@ def test_the_page_classifies_pictures_and_the_camera(packages, browser, form):
         page.route(lambda url: url.startswith("http") and "//127.0.0.1:" not in url, lambda route: route.abort())
         page.goto(f"http://127.0.0.1:{server.server_port}/")
         for number, pixels in enumerate([*shapes.draw(8, 5)[0], np.zeros((9, 9), np.uint8)]):
-            Image.fromarray(pixels).resize((50, 41)).save(f"{number}.png")
+            Image.fromarray(pixels).resize((64, 64)).save(f"{number}.png")
             page.set_input_files("#file", f"{number}.png")
             label, _, confidence = page.locator("#result:visible tr").first.inner_text().split("\t")
             best = classifier.predict(f"{number}.png")[0]

@@ -9,6 +9,14 @@ from fmx.core.progress import log
 from fmx.models.weights import Weights
 
 
+def weighted_layers(module: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
+
+
+def last_layer(module: nn.Module) -> tuple[str, nn.Conv2d | nn.Linear]:
+    return weighted_layers(module).popitem()
+
+
 def fit_head(module: nn.Module, last: str, weights: Weights) -> None:
     """Replace the layer named `last`, or the Sequential that holds it, if the weights there are of another shape."""
     own = module.state_dict()

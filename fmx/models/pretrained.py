@@ -7,6 +7,7 @@ from fmx.core.card import Card
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
 from fmx.models.architectures import ModelSpec, load_model
+from fmx.models.heads import last_layer
 from fmx.models.zoos import DownloadError
 
 
@@ -26,10 +27,6 @@ def load_pretrained(arch: str, weights: StrPath | None, size: int | None, card: 
     else:
         _reset_torchvision_classifier(module, len(card.labels))
     return module, replace(card, preprocessing=loaded.card.preprocessing, source=replace(loaded.card.source, sha256=""))
-
-
-def last_layer(module: nn.Module) -> tuple[str, nn.Conv2d | nn.Linear]:
-    return [(name, each) for name, each in module.named_modules() if isinstance(each, nn.Conv2d | nn.Linear)][-1]
 
 
 def _reset_torchvision_classifier(module: nn.Module, classes: int) -> None:

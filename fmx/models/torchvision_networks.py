@@ -10,7 +10,7 @@ from torchvision import models
 from fmx.core.errors import FmxError
 from fmx.models.builders import Built, Options
 from fmx.models.checkpoints import Checkpoint
-from fmx.models.heads import fit_head
+from fmx.models.heads import fit_head, weighted_layers
 from fmx.models.weights import load_strictly, network_weights
 from fmx.models.zoos import DownloadError, check_name, colour_fields, imagenet_names
 
@@ -38,7 +38,7 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, options: Options,
             name, checkpoint, settings | ({"aux_logits": False, "init_weights": False} if settings else {})
         )
 
-    preset, layers = published.transforms(), list(_layers(module).values())
+    preset, layers = published.transforms(), list(weighted_layers(module).values())
     side = preset.crop_size[0]
     recipe = {"size": (side, side), "resize": "short-side", "crop": side / preset.resize_size[0]}
     recipe |= {
@@ -56,13 +56,9 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None, options: Options,
     return Built(module, known=fixed, assumed=recipe, names=names, names_are_assumed=True, options=settings)
 
 
-def _layers(module: nn.Module) -> dict[str, nn.Conv2d | nn.Linear]:
-    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear)}
-
-
 def _fitted(name: str, checkpoint: Checkpoint, arguments: dict[str, Any]) -> nn.Module:
     module = models.get_model(name, **arguments)
-    weights, (first, *_, last) = network_weights(checkpoint.weights, module.state_dict()), _layers(module)
+    weights, (first, *_, last) = network_weights(checkpoint.weights, module.state_dict()), weighted_layers(module)
     if f"{last}.weight" in weights:
         arguments["num_classes"] = len(weights[f"{last}.weight"])
     if (positions := weights.get("encoder.pos_embedding")) is not None:

@@ -131,10 +131,8 @@ class Classifier:
 
     def judge(self, pictures: Sequence[Fitted], run: Run, top_k: int) -> list[Prediction]:
         """`run` is a session's `run_all`."""
-        outputs, unknown = (
-            run(to_tensor([each.pixels for each in pictures], self.preprocessing)),
-            [None] * len(pictures),
-        )
+        outputs = run(to_tensor([each.pixels for each in pictures], self.preprocessing))
+        unknown = [None] * len(pictures)
         if self.model.unknown:
             outputs, unknown = outputs[:, :-1], ((outputs[:, -1] > 0) | [each.is_scene for each in pictures]).tolist()
         check_label_count(self.card, outputs.shape[-1])

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fmx.models.pretrained import last_layer
+from fmx.models.heads import last_layer
 from fmx.training.learner import Learner
 
 # Tried on flowers, with MobileNetV3-Large and ViT-Tiny. The body's rate is relative to the size of each layer's

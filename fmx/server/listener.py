@@ -19,6 +19,8 @@ from fmx.server.limits import Limits
 from fmx.server.settings import Build, Model, Settings
 from fmx.server.supervisor import supervise
 
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
 
 def serve(
     model: Model | Sequence[Model] = None,
@@ -69,7 +71,10 @@ def serve(
     )
     builds = list(map(Build.of, files))
     del files
-    (supervise if owns_process else _in_a_child)(settings, builds)
+    with kept_signals() as numbers:
+        for number in set(numbers) - set(_STOPS):
+            signal.signal(number, signal.SIG_IGN)  # SIGHUP would kill a server that is still starting
+        (supervise if owns_process else _in_a_child)(settings, builds)
 
 
 def _in_a_child(settings: Settings, builds: list[Build]) -> None:
@@ -82,5 +87,5 @@ def _in_a_child(settings: Settings, builds: list[Build]) -> None:
         for number in numbers:
             signal.signal(number, lambda number, _: child.send_signal(number))
         failure = child.stdout.read().decode()
-    if child.returncode:
+    if child.returncode and -child.returncode not in _STOPS:  # either can come before the child handles it
         raise FmxError(failure or f"the server stopped with status {child.returncode}")

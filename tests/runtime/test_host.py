@@ -29,12 +29,12 @@ before = state()
 fmx.train("data", "m.pth", fmx.TrainSettings(arch="resnet", width=0.25, size=8, epochs=1, threads=1))
 fmx.export_checkpoint("m.pth", "m.onnx")
 
-def stop_once_listening():
+def stop_once_started():
     while signal.getsignal(signal.SIGTERM) is before[-1]:
         threading.Event().wait(0.05)
     os.kill(os.getpid(), signal.SIGTERM)
 
-threading.Thread(target=stop_once_listening, daemon=True).start()
+threading.Thread(target=stop_once_started, daemon=True).start()
 fmx.serve("m.onnx", port=0)
 assert state() == before
 """

@@ -150,6 +150,18 @@ def test_a_script_with_no_main_guard_serves_and_stops(colours):
         fmx.serve(colours, port=0, device="tensorrt")
 
 
+@pytest.mark.parametrize("delay", [0, 0.15, 0.4])
+def test_a_server_that_is_still_starting_outlives_sighup_and_stops_cleanly(colours, delay):
+    command = [sys.executable, "-c", f"import fmx; fmx.serve({str(colours)!r}, port=0); print('stopped')"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as script:
+        while script.poll() is None and not psutil.Process(script.pid).children():
+            time.sleep(0.01)
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            time.sleep(0.05 + delay)
+            script.send_signal(number)
+        assert (script.stdout.read(), script.wait(30)) == ("stopped\n", 0)
+
+
 def test_stalled_uploads_count_against_the_limit_on_requests():
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ExitStack() as stack:

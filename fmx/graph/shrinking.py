@@ -1,4 +1,4 @@
-"""Making a network work at a smaller size, behind a Resize at its input."""
+"""Making a network work at a smaller size, behind the same input."""
 
 import math
 
@@ -13,6 +13,7 @@ from fmx.graph.probe import Probe
 Size = tuple[int, int]
 
 _MOST_CLASS_TOKENS = 8  # with any registers
+_WIDEST_FOLDED_KERNEL = 3  # stretching a larger one costs more than resizing does
 
 
 def size_step(model: ir.Model) -> int:
@@ -30,15 +31,20 @@ def spelt(size: Size) -> str:
     return f"{size[0]} px" if size[0] == size[1] else f"{size[0]}x{size[1]} px"
 
 
-def shrunk(model: ir.Model, size: Size) -> ir.Model:
-    """Return a copy with the same input. Raises Decline where the size is built into the weights or the graph."""
+def shrunk(model: ir.Model, size: Size, centre: Size | None = None, fold: bool = False) -> ir.Model:
+    """Return a copy with the same input. Raises Decline where the size is built into the weights or the graph.
+
+    It sees only the `centre` of a picture, if one is given. With `fold`, its first layer does the resizing if it can.
+    """
     model = model.clone()
     graph, source = model.graph, model.graph.inputs[0]
-    channels, *old_size = graphs.sizes(source)
+    channels, height, width = graphs.sizes(source)
+    old_size, readers = (height, width), list(source.uses())
     _drop_row_averages(model)
-    _fit_tokens(model, (old_size[0], old_size[1]), size)
-    readers = list(source.uses())
-    smaller = _resized(graph, source, size)
+    _fit_tokens(model, old_size, size)
+    seen = _cropped(graph, source, centre) if centre else source
+    is_folded = fold and len(readers) == 1 and _stretch(readers[0].node, centre or old_size, size)
+    smaller = seen if is_folded else _resized(readers[0].node, seen, centre or old_size, size)
     for use in readers:
         use.node.replace_input_with(use.idx, smaller)
     graphs.forget_shapes(model)
@@ -49,12 +55,41 @@ def shrunk(model: ir.Model, size: Size) -> ir.Model:
     return model
 
 
-def _resized(graph: ir.Graph, source: ir.Value, size: Size) -> ir.Value:
-    _, height, width = graphs.sizes(source)
+def _cropped(graph: ir.Graph, source: ir.Value, centre: Size) -> ir.Value:
+    starts = (np.array(graphs.sizes(source)[1:]) - centre) // 2
+    bounds = (graphs.new_constant(graph, "crop.bounds", each) for each in (starts, starts + centre, np.array([2, 3])))
+    return graphs.insert(graph[0], "Slice", [source, *bounds], "crop")
+
+
+def _resized(reader: ir.Node, source: ir.Value, old_size: Size, size: Size) -> ir.Value:
+    assert reader.graph is not None
     # Sizes are rounded down, so a scale must not fall just short.
-    scales = np.array([1, 1, (size[0] + 1e-3) / height, (size[1] + 1e-3) / width], np.float32)
-    inputs = [source, None, graphs.new_constant(graph, "shrink.scales", scales)]
-    return graphs.insert(graph[0], "Resize", inputs, "shrink", mode="linear")
+    scales = np.array([1, 1, *(np.add(size, 1e-3) / old_size)], np.float32)
+    inputs = [source, None, graphs.new_constant(reader.graph, "shrink.scales", scales)]
+    return graphs.insert(reader, "Resize", inputs, "shrink", mode="linear")
+
+
+def _stretch(stem: ir.Node, old_size: Size, size: Size) -> bool:
+    """Spread each tap of a convolution over the pixels that resizing would average, if its stride stays whole."""
+    if not graphs.is_op(stem, "Conv") or not graphs.has_weights(stem):
+        return False
+    kernel, strides, gaps, pads = graphs.window(stem)
+    if kernel.max() > _WIDEST_FOLDED_KERNEL or gaps.max() > 1 or (strides * old_size % size).any():
+        return False
+    shares, begin = [], []
+    for taps, pad, ratio in zip(kernel, pads, np.divide(old_size, size), strict=False):
+        edges = (np.arange(taps + 1) - pad) * ratio
+        pixels = np.arange(math.floor(edges[0]), math.ceil(edges[-1]))
+        shares.append(np.diff(edges[:, None].clip(pixels, pixels + 1), axis=0) / ratio)
+        begin.append(-pixels[0])
+    weight, bias = graphs.weights(stem)
+    weight = np.einsum("ocyx,ya,xb->ocab", weight, *shares)
+    out_size = (size + pads[:2] + pads[2:] - kernel) // strides + 1
+    kernel, strides = np.array(weight.shape[2:]), strides * old_size // size
+    end = graphs.overhang(np.array(old_size), out_size, kernel, strides, gaps, np.array(begin)).clip(0)
+    graphs.set_weights(stem, weight, bias)
+    graphs.set_integers(stem, kernel_shape=kernel, strides=strides, pads=[*begin, *end])
+    return True
 
 
 def _drop_row_averages(model: ir.Model) -> None:

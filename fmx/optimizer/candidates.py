@@ -45,8 +45,9 @@ class Draft:
     int8: Int8Settings | None = None
     names: tuple[str, ...] = ()  # of what was cut down
     whole: ir.Model | None = None  # the graph before its branches were dropped, if any were
+    uncut: "Draft | None" = None  # the draft before anything was cut down, if anything was
     earlier: tuple[Candidate, ...] = ()  # every candidate so far
 
     def changed(self, graph: ir.Model, *steps: str, name: str | None = None) -> "Draft":
-        names = (*self.names, name) if name else self.names
-        return replace(self, graph=graph, steps=(*self.steps, *steps), names=names)
+        cut = replace(self, names=(*self.names, name), uncut=self.uncut or self) if name else self
+        return replace(cut, graph=graph, steps=(*self.steps, *steps))

@@ -1,6 +1,7 @@
 """Ending a search: confirm, build the choice, measure that very file, and say what more could be had."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from fmx.optimizer.techniques.precision.int8 import with_signed_activations
 from fmx.optimizer.workbench import WORTHWHILE, Workbench
 from fmx.runtime.model_file import ModelFile
 
+_LEEWAY = 1.2  # for times that differ from one search to the next
 _CHANCE_CHANGES = 0.5  # percent of the answers, by which a built file may differ from its plan
 
 
@@ -117,11 +119,16 @@ def _advice(candidates: list[Candidate], outcome: Climb, bench: Workbench) -> li
         f"--max-drop {2 * bench.budget:g}": outcome.with_twice_the_budget,
         f"{MORE_PICTURES} times the pictures to confirm on": outcome.with_more_pictures,
     }
-    for offer, candidate in offers.items() if trials.is_target and len(outcome.losses) > 1 else ():
+    for offer, candidate in offers.items() if trials.is_target and outcome.losses.keys() - candidates[:1] else ():
         gain = trials.ms(outcome.chosen) / trials.ms(candidate)
         advice.append(
             f"With {offer}, these candidates would be {f'{gain - 1:.0%}' if gain > WORTHWHILE else 'no'} faster."
         )
+    singles = [] if bench.one_stage or not trials.is_target else [each for each in candidates if not each.stages]
+    if plan := two_stages.quickest_of_all(bench, singles, math.inf):
+        slowest, gain = trials.slowest_ms(plan), trials.ms(outcome.chosen) / trials.ms(plan)
+        if slowest > bench.latency_bound and gain > WORTHWHILE:
+            advice.append(f"With --max-latency {_LEEWAY * slowest:.2f}, two stages could be {gain - 1:.0%} faster.")
     if not bench.minutes and bench.prune and (riskier := _fastest_cut(candidates, bench)):
         ms = trials.ms(riskier)
         advice.append(

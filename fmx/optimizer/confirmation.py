@@ -29,7 +29,7 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
     """The first candidate is the original, rewritten, which is the choice if no other passes."""
     trials, plain = bench.trials, candidates[0]
     ladder, verdicts = _ladder(candidates, bench) if trials.is_target else (candidates[1:], {})
-    losses = {plain: trials.loss(plain, "confirmation")}
+    losses = dict[Candidate, Loss]()
 
     def objection(rung: Candidate, budget: float, times: int = 1) -> str | None:
         # A lucky sample must not admit what the forecast rules out.
@@ -43,6 +43,8 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
         return [plain, *takewhile(lambda rung: not objection(rung, budget, times), ladder)][-1]
 
     chosen = highest(bench.budget)
+    if chosen is plain:
+        losses[plain] = trials.loss(plain, "confirmation")
     stopped_at, *beyond = (ladder[ladder.index(chosen) + 1 :] if chosen in ladder else ladder) or [chosen]
     verdicts |= dict.fromkeys([plain, *ladder], "within the budget") | dict.fromkeys(
         beyond, "riskier than one that failed"

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_ROWS_AT_ONCE = 512  # with fewer, adding the products up costs more than computing them
+
 
 class Moments:
     """The running mean and covariance of rows of channels."""
@@ -9,14 +11,16 @@ class Moments:
     def __init__(self) -> None:
         self.count = 0
         self._origin = self._sum = self._products = np.zeros(())
+        self._pending: list[np.ndarray] = []
 
     def add(self, rows: np.ndarray) -> "Moments":
         if not self.count:  # products about a point near the mean lose little to float32
             self._origin = rows.mean(axis=0)
-        shifted = rows - self._origin
-        self._sum = self._sum + shifted.sum(axis=0, dtype=np.float64)
-        self._products = self._products + (shifted.T @ shifted).astype(np.float64)
+        self._pending.append(rows - self._origin)
+        self._sum = self._sum + self._pending[-1].sum(axis=0, dtype=np.float64)
         self.count += len(rows)
+        if sum(map(len, self._pending)) >= _ROWS_AT_ONCE:
+            self._multiply()
         return self
 
     @property
@@ -25,7 +29,13 @@ class Moments:
 
     @property
     def covariance(self) -> np.ndarray:
+        self._multiply()
         return self._products / self.count - np.outer(self._sum, self._sum) / self.count**2
+
+    def _multiply(self) -> None:
+        if self._pending:
+            rows, self._pending = np.concatenate(self._pending), []
+            self._products = np.add(self._products, rows.T @ rows, dtype=np.float64)
 
 
 def damped(gram: np.ndarray, share: float) -> np.ndarray:

@@ -1,10 +1,13 @@
 """Dealing a search's pictures into sets: to calibrate, to choose, to confirm, and to score the result on once."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from fmx.core.card import Preprocessing
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
 from fmx.core.progress import log
@@ -18,7 +21,7 @@ BATCH, MIN_IMAGES = 8, 32
 # The arithmetic that the original may spend on each set, and the least and most pictures. It bounds a search's time.
 _CALIBRATION, _CHOICE, _CONFIRMATION = (14e12, 256, 4096), (6e12, 400, 2000), (16e12, 2500, 20_000)
 _PRUNING = (2.7e12, 256, 2048)
-_PRUNING_BYTES, _MOST_FOR_TRAINING = 450_000_000, 50_000
+_PRUNING_PIXELS, _MOST_FOR_TRAINING = 38_000_000, 50_000
 _TIMED = 512
 _SHARES = {"with others to confirm on": (0.75, 0.25), "alone": (0.2, 0.2)}  # of the training pictures
 
@@ -44,11 +47,25 @@ class Splits:
             spare = without_copies_of(others, spare)
         return self.calibration.joined(spare.readable())
 
-    def for_pruning(self, flops: int, picture_bytes: int) -> int:
-        """Return how many calibration pictures pruning may hold in memory."""
-        return (
-            min(len(self.calibration), _affordable(_PRUNING, flops), _PRUNING_BYTES // picture_bytes) // BATCH * BATCH
-        )
+    def for_pruning(self, flops: int, size: tuple[int, int]) -> int:
+        """Return how many calibration pictures pruning has time for."""
+        most = min(len(self.calibration), _affordable(_PRUNING, flops), _PRUNING_PIXELS // math.prod(size))
+        return most // BATCH * BATCH
+
+
+@dataclass(frozen=True)
+class Tensors(Sequence[np.ndarray]):
+    """Whole batches, each made when it is read, since floats take four times the memory of pixels."""
+
+    pictures: Dataset
+    recipe: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.pictures) // BATCH
+
+    def __getitem__(self, index: int | slice) -> Any:
+        pictures = self.pictures.select(np.arange(len(self) * BATCH).reshape(-1, BATCH)[index].ravel())
+        return Tensors(pictures, self.recipe) if isinstance(index, slice) else pictures.tensor(self.recipe)
 
 
 def gather_pictures(

@@ -92,6 +92,7 @@ def optimize(
         with silenced():
             original = Classifier(file, "cpu", threads)
         splits = gather_pictures(data, confirm_data, original, total_flops(graph), max_drop)
+        del original  # its session holds the weights twice over
         counts = map(len, (splits.calibration, splits.choice, splits.confirmation))
         log.info("pictures: {} to calibrate, {} to choose, {} to confirm".format(*counts))
         trials = Trials(Candidate("original", file, "none"), splits, device, is_target, threads or usable_cpus())

@@ -1,11 +1,9 @@
 """What every technique is given: the request, the pictures, and the means to build and measure candidates."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
@@ -14,7 +12,7 @@ from fmx.data.datasets import Dataset
 from fmx.graph.packing import pack
 from fmx.optimizer.budget import one_picture
 from fmx.optimizer.candidates import Candidate, Departure, Draft
-from fmx.optimizer.pictures import BATCH
+from fmx.optimizer.pictures import Tensors
 from fmx.optimizer.standard_form import with_activation
 from fmx.optimizer.trials import Trials
 from fmx.profiler.layers import profile_layers
@@ -41,14 +39,13 @@ class Workbench:
         """The milliseconds that the slowest picture may take."""
         return self.max_latency or self.trials.ms(self.trials.original)
 
-    @cached_property
-    def range_batches(self) -> list[np.ndarray]:
-        return list(self.tensors(self.trials.splits.calibration.select(slice(_RANGE_BATCHES * BATCH))))
+    @property
+    def range_batches(self) -> Tensors:
+        return self.tensors(self.trials.splits.calibration)[:_RANGE_BATCHES]
 
-    def tensors(self, pictures: Dataset) -> Iterator[np.ndarray]:
-        recipe = self.card.preprocessing
-        assert recipe is not None
-        return (batch.tensor(recipe) for batch in pictures.batches(BATCH))
+    def tensors(self, pictures: Dataset) -> Tensors:
+        assert self.card.preprocessing is not None
+        return Tensors(pictures, self.card.preprocessing)
 
     def candidate(
         self, name: str, graph: ir.Model, precision: Precision, steps: Sequence[str], departure: Departure

@@ -32,6 +32,7 @@ class Board:
 
     def take(self, row: int) -> None:
         """Make a row this process's own. A dead worker's counts stay in it, but not its unfinished requests."""
+        self.row = row
         self._all: Any = memoryview(self._shared).cast("B").cast("d")
         self._own = self._all[row * _WIDTH : (row + 1) * _WIDTH]
         self._columns = {column: self._all[column::_WIDTH] for column in _GAUGES}

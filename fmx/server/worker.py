@@ -49,9 +49,21 @@ def start_worker(settings: Settings, board: Board, address: str) -> Any:
             os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=follow, daemon=True).start()
+    _keep_to_one_core(settings.workers, board.row)
     gc.collect()
     gc.freeze()  # the modules need not be walked at each collection
     return app
+
+
+def _keep_to_one_core(workers: int, row: int) -> None:
+    """This thread and Granian's then hand requests over on a warm cache. The models' threads exist already, and roam.
+
+    With cores to spare, such as under a container's quota, every server on the host would pick the same ones.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) == workers:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, [cores[row]])
 
 
 def _next_models(

@@ -21,9 +21,11 @@ def shifted(batch: Dataset, recipe: Preprocessing, stage: Stage, seed: int, flip
     return _applied(shift, batch.tensor(recipe), stage, seed, flip)
 
 
-def cropped(batch: Dataset, recipe: Preprocessing, stage: Stage, seed: int, flip: bool = True) -> np.ndarray:
+def cropped(
+    batch: Dataset, recipe: Preprocessing, stage: Stage, seed: int, flip: bool = True, least_area: float = _LEAST_AREA
+) -> np.ndarray:
     """Take a random part of each photo."""
-    crop = v2.RandomResizedCrop(stage.recipe(recipe).size, scale=(_LEAST_AREA, 1), antialias=False)
+    crop = v2.RandomResizedCrop(stage.recipe(recipe).size, scale=(least_area, 1), antialias=False)
     return _applied(crop, batch.tensor(recipe), stage, seed, flip)
 
 

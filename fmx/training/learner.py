@@ -42,24 +42,20 @@ class Learner:
     def learn(self, images: np.ndarray, labels: np.ndarray | None, taught: np.ndarray | None, rate: float) -> float:
         """Take one step towards the labels and a teacher's logits, at a share of the full rate. Return the loss."""
         self._start_learning()
-        logits, terms = self._forward(images), []
-        if labels is not None:
-            terms.append((self._label_weight, self._label_loss(logits, torch.from_numpy(labels).to(self._device))))
-        if taught is not None:
-            terms.append((1.0, self._teacher_loss(logits, torch.from_numpy(taught).to(self._device))))
-        loss = torch.stack([weight * term for weight, term in terms]).sum() / sum(weight for weight, _ in terms)
-        self._network.zero_grad()
+        wanted = (None if each is None else torch.from_numpy(each).to(self._device) for each in (labels, taught))
+        loss = self._loss(self._forward(images), *wanted)
         loss.backward()
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate * group.setdefault("full_lr", group["lr"])
             optimizer.step()
+            optimizer.zero_grad()
         return loss.item()
 
     @torch.no_grad()
     def answers(self, images: np.ndarray) -> np.ndarray:
         self._network.eval()
-        return self._forward(images).argmax(1).cpu().numpy()
+        return self._per_class(self._forward(images)).argmax(1).cpu().numpy()
 
     def state(self) -> dict[str, Any]:
         optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
@@ -75,7 +71,17 @@ class Learner:
 
     def _forward(self, images: np.ndarray) -> Tensor:
         with self._autocast:
-            logits = self._network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
+            return self._network(torch.from_numpy(images).to(self._device, memory_format=torch.channels_last)).float()
+
+    def _loss(self, logits: Tensor, labels: Tensor | None, taught: Tensor | None) -> Tensor:
+        logits, terms = self._per_class(logits), []
+        if labels is not None:
+            terms.append((self._label_weight, self._label_loss(logits, labels)))
+        if taught is not None:
+            terms.append((1.0, self._teacher_loss(logits, self._per_class(taught))))
+        return torch.stack([weight * term for weight, term in terms]).sum() / sum(weight for weight, _ in terms)
+
+    def _per_class(self, logits: Tensor) -> Tensor:
         is_binary = logits.shape[1] == 1 and not self._multi_label
         return torch.cat([torch.zeros_like(logits), logits], dim=1) if is_binary else logits
 

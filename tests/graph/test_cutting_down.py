@@ -50,6 +50,20 @@ def test_a_shrunk_graph_equals_pytorch_at_that_size_and_replays(name):
         np.testing.assert_allclose(actual, expected, atol=0.01 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("size", [32, 24, 36])
+@pytest.mark.parametrize("fold", [False, True])
+def test_shrinking_the_centre_equals_pytorch_and_folds_where_the_stride_stays_whole(size, fold):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    small, centre = shrunk(exported(network.eval())[0], (size, size), (48, 48), fold), X[..., 8:-8, 8:-8]
+    is_folded = "Resize" not in operators(small)
+    assert is_folded == (fold and size != 36)
+    averaged = nn.functional.avg_pool2d(centre.repeat_interleave(2, 2).repeat_interleave(2, 3), 96 // size)
+    expected = network(averaged if is_folded else nn.functional.interpolate(centre, size, mode="bilinear")).detach()
+    for actual in (run(small, X.numpy())[0], TrainableGraph(small)(X).detach()):
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
 def test_a_size_that_is_built_into_the_weights_is_declined():
     with pytest.raises(Decline):
         shrunk(exported(nn.Sequential(nn.Conv2d(3, 2, 8, 8), nn.Flatten(), nn.Linear(128, 3)))[0], (48, 48))

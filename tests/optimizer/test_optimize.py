@@ -14,6 +14,7 @@ from fmx.data.data_folders import SAMPLE
 from fmx.export.parity import compare
 from fmx.graph import graphs
 from fmx.optimizer.search import TECHNIQUES
+from fmx.optimizer.techniques import two_stages
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
@@ -86,6 +87,22 @@ def test_the_climb_ends_at_the_first_failure_and_gives_each_reason(shapes_model,
     assert [verdicts[name].split()[0] for name in shifts] == ["chosen", "a", "forecast", "riskier"]
     with pytest.raises(fmx.FmxError, match="answers in 4 ms"):
         fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=4)
+
+
+def test_two_stages_that_the_slowest_picture_rules_out_are_offered(shapes_model, data, clock, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quick", 2.5), two_stages.plans])
+    clock(lambda file: 2 if file.card.steps[-1] == "quick" else 12 if file.card.second_stage else 10)
+    bounded = fmx.optimize(shapes_model[1], data, "o.onnx")
+    (offer,) = (line.split()[2] for line in bounded.advice if "--max-latency" in line)
+    freed = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=float(offer.rstrip(",")))
+    assert bounded.card.second_stage is None and freed.card.second_stage
+    assert not any("--max-latency" in line for line in freed.advice)
+
+
+def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):
+    monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths._harmless_speedup", lambda *_: 2.0)
+    names = [each.name for each in fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1).candidates]
+    assert any(name.startswith("pruned") for name in names) and any(" px" in name for name in names)
 
 
 def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):

@@ -24,7 +24,7 @@ def drop_blocks(bench: Workbench, draft: Draft) -> Proposals:
     branches = residual_branches(draft.graph) | gates(draft.graph) if bench.prune else {}
     if not branches:
         return draft
-    batch, threads = np.concatenate(bench.range_batches[:_BATCHES]), bench.trials.threads
+    batch, threads = np.concatenate(list(bench.range_batches[:_BATCHES])), bench.trials.threads
     times, means = bench.layer_times(draft.candidate), _means(draft.graph, branches, batch, threads)
 
     def milliseconds(graph: ir.Model) -> float:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from fmx.graph.passes import fast_stem, pool_as_convolution
+from fmx.graph.passes.runner import Rewrite
 from fmx.graph.simplification import MERGE_BRANCHES, run_passes
 from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
 from fmx.optimizer.techniques.precision.calibration import RANGE_METHODS, observe
@@ -15,7 +16,8 @@ from fmx.optimizer.workbench import Proposals, Workbench
 
 _FLOAT_SHARES = (0.04, 0.12, 0.3)  # tuned on timm's ResNet-50 and Inception v3
 _EQUALIZING_BATCHES = 4
-_NEGLIGIBLE, _COMFORTABLE = 0.1, 0.3  # of the budget
+_FEWEST_MERGES = 2  # ResNet-50 has one, which gains nothing
+_NEGLIGIBLE, _COMFORTABLE = 0.2, 0.3  # of the budget
 _HOPELESS = 10  # percent of the answers changed
 
 
@@ -26,7 +28,7 @@ class Quantizer:
         """`hasty` looks at half the pictures, for a network whose other errors far outweigh those of rounding."""
         step = 2 if hasty else 1
         self._graph, self._target = balanced(bench, graph, step), bench.card.target
-        rewrites = (*(MERGE_BRANCHES if merge else ()), fast_stem.rewrite, pool_as_convolution.rewrite)
+        rewrites = (*(MERGE_BRANCHES if merge else ()), *stem_passes(bench), pool_as_convolution.rewrite)
         self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
         self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads)
 
@@ -36,6 +38,11 @@ class Quantizer:
         in_float = ranked[: math.ceil(settings.float_share * len(ranked))]
         step = f"int8 ({settings.method}{''.join(f', {layer} in float' for layer in in_float)})"
         return quantize(self._graph, self._activations, settings.method, in_float, self._target), [*self._steps, step]
+
+
+def stem_passes(bench: Workbench) -> tuple[Rewrite, ...]:
+    """OpenVINO has a kernel of its own for a first layer, and is slow at regrouping pixels."""
+    return () if bench.card.target == "openvino" else (fast_stem.rewrite,)
 
 
 def balanced(bench: Workbench, graph: ir.Model, step: int = 1) -> ir.Model:
@@ -69,7 +76,8 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def merged_branches(bench: Workbench, draft: Draft) -> Proposals:
-    if draft.int8 is None or draft.int8.float_share or not run_passes(draft.graph.clone(), MERGE_BRANCHES)[0].applied:
+    merges = run_passes(draft.graph.clone(), MERGE_BRANCHES)[0].applied or 0
+    if draft.int8 is None or draft.int8.float_share or merges < _FEWEST_MERGES:
         return draft
     merged = _built(bench, draft, Quantizer(bench, draft.graph, merge=True), replace(draft.int8, merge=True))
     yield merged.candidate

@@ -8,30 +8,39 @@ from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.two_stages import most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
-_SCALES = (6 / 7, 5 / 7, 4 / 7, 1 / 2, 3 / 7)  # of the side; from 224, these are 192, 160, 128, 112 and 96
+_SCALES = (4 / 7, 5 / 7, 3 / 7, 6 / 7)  # of the side; from 224, these are 128, 160, 96 and 192
+_CENTRE = 6 / 7  # things look nearer to the size that the network knows; tuned on ResNet-18 and MobileNetV3
 _SMALLEST_SIDE = 16
 
 
 def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
-    """Start at the second size, and go down while that promises less time. If it never does, try the first."""
+    """Try the first size with and without the picture's edges, and then the sizes next to the most promising."""
     recipe = bench.card.preprocessing
     if not bench.prune or recipe is None or draft.names:  # a transformer's size was chosen with its tokens
         return draft
-    drafts, scaled = [draft], (scaled_size(draft.graph, scale) for scale in _SCALES)
-    sizes = list(dict.fromkeys(size for size in scaled if _SMALLEST_SIDE <= min(size) < min(recipe.size)))
+    sizes = [scaled_size(draft.graph, scale) for scale in _SCALES]
+    sizes = [size for size in dict.fromkeys(sizes) if _SMALLEST_SIDE <= min(size) < min(recipe.size)]
+    if not sizes:
+        return draft
+    ladder, drafts = [*sorted(sizes), recipe.size], {draft: recipe.size}
 
-    def tried(size: Size) -> Candidate:
-        name = spelt(size)
-        drafts.append(finished(bench, draft.changed(shrunk(draft.graph, size), f"shrink ({name})", name=name)))
-        return drafts[-1].candidate
+    def tried(size: Size, centre: Size | None) -> Candidate:
+        name = f"{spelt(size)} of the centre" if centre else spelt(size)
+        graph = shrunk(draft.graph, size, centre, fold=not draft.int8)
+        cut = finished(bench, draft.changed(graph, f"shrink ({name})", name=name))
+        drafts[cut] = size
+        return cut.candidate
 
     try:
+        yield (whole := tried(sizes[0], None))
+        centre = None if recipe.garment else scaled_size(draft.graph, _CENTRE)  # a garment reaches the edges
+        if centre:
+            yield (centred := tried(sizes[0], centre))
+            centre = centre if bench.trials.risk(centred) < bench.trials.risk(whole) else None
         for size in sizes[1:]:
-            yield tried(size)
-            if most_promising(bench, drafts) is not drafts[-1]:
-                break
-        if sizes and most_promising(bench, drafts) in drafts[:2]:
-            yield tried(sizes[0])
+            best = drafts[most_promising(bench, list(drafts))]
+            if abs(ladder.index(size) - ladder.index(best)) == 1 or (best == recipe.size and size > sizes[0]):
+                yield tried(size, centre if centre and size < centre else None)
     except Decline as reason:
         log.info(f"going no lower in resolution: {reason}")
-    return most_promising(bench, drafts)
+    return most_promising(bench, list(drafts))

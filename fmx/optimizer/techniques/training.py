@@ -4,6 +4,8 @@ import numpy as np
 
 from fmx.core.progress import log
 from fmx.data.datasets import Dataset
+from fmx.graph.features import feature_count, with_features
+from fmx.graph.packing import pack
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.workbench import Proposals, Workbench
@@ -21,17 +23,22 @@ def train(bench: Workbench, draft: Draft) -> Proposals:
     from fmx.graph.trainable import TrainableGraph  # these load PyTorch
     from fmx.training.tuning import tune_network
 
-    trials, recipe = bench.trials, bench.card.preprocessing
-    assert recipe is not None
-    session = open_session(bench.teacher(draft).file, trials.device, trials.threads)
+    trials, recipe, faithful = bench.trials, bench.card.preprocessing, bench.teacher(draft).graph
+    assert recipe is not None and faithful is not None
+    session = open_session(
+        pack(with_features(faithful), bench.card, trials.original.file.path), trials.device, trials.threads
+    )
     pool = SessionPool(session, default_plan(session))
 
     def teacher(_: Dataset, images: np.ndarray) -> np.ndarray:
-        outputs = pool.map(pool.run, np.array_split(images, min(len(images), 2 * pool.workers)))
-        return trials.scoring.logits(np.concatenate(list(outputs)))
+        return np.concatenate(list(pool.map(pool.run, np.array_split(images, min(len(images), 2 * pool.workers)))))
 
-    network = TrainableGraph(draft.graph)
-    tune_network(network, recipe, trials.splits.for_training, teacher, trials.scoring, bench.minutes, trials.threads)
+    network, features = (
+        TrainableGraph(draft.graph, features=True),
+        (feature_count(draft.graph), feature_count(faithful)),
+    )
+    pictures = trials.splits.for_training
+    tune_network(network, recipe, pictures, teacher, features, trials.scoring, bench.minutes, trials.threads)
     trained = finished(bench, draft.changed(network.trained(), f"train ({bench.minutes:g} minutes)", name="trained"))
     yield trained.candidate
     return trained

@@ -23,13 +23,17 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     if bench.one_stage:
         return draft
     trials.retime([trials.original, *singles])
-    hopeful = [plan for first in singles if (plan := quickest_plan(bench, first, singles, bench.latency_bound))]
-    if hopeful and (best := min(hopeful, key=trials.ms).stages):
+    if (plan := quickest_of_all(bench, singles, bench.latency_bound)) and (best := plan.stages):
         safest = min(_second_stages(bench, best.first, singles, bench.latency_bound), key=trials.risk)
         for second in dict.fromkeys([safest, best.second]):
             always = built(bench, _plan(best.first, second, _ANY_LEAD))
             yield from _at_each_margin(bench, best.first, second, always)
     return draft
+
+
+def quickest_of_all(bench: Workbench, singles: Sequence[Candidate], slowest: float) -> Candidate | None:
+    hopeful = (quickest_plan(bench, first, singles, slowest) for first in singles)
+    return min(filter(None, hopeful), key=bench.trials.ms, default=None)
 
 
 def quickest_plan(bench: Workbench, first: Candidate, singles: Sequence[Candidate], slowest: float) -> Candidate | None:

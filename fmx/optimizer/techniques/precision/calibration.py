@@ -23,6 +23,7 @@ _MAGNITUDES = 2.0 ** (np.arange(-320, 320) / _BINS_PER_OCTAVE)
 _DEEPEST_CLIP = 1 / 4  # of the peak
 _SAMPLED_POSITIONS = 64  # of each picture, for the covariance
 _MAX_COVARIANCE_WIDTH = 4096
+_AT_ONCE = 2  # pictures; all the values of eight take over a gigabyte in ResNet-50
 
 
 class Activation:
@@ -91,12 +92,12 @@ def fused_output(value: ir.Value) -> ir.Value:
 def observe(
     model: ir.Model, batches: Iterable[np.ndarray], threads: int, covariances: bool = True
 ) -> dict[str, Activation]:
-    """Return statistics for every float value, by name. The batches must all have one size."""
+    """Return statistics for every float value, by name."""
     values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
     probe = Probe(model, values, threads=threads)
     mixed = {graphs.operand(node) for node in model.graph if covariances and is_dense(node)}
     activations = {graphs.name_of(value): Activation(value in mixed) for value in (*model.graph.inputs, *values)}
-    for batch in batches:
+    for batch in (each[at : at + _AT_ONCE] for each in batches for at in range(0, len(each), _AT_ONCE)):
         for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
             is_batch = array.ndim > 1 and (len(array) % len(batch) if array.ndim == 2 else len(array) - len(batch)) == 0
             activations[name].add(

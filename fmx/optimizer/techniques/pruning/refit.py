@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
-from fmx.graph.channels import is_dense
+from fmx.graph.features import classifier_layer, feature_count
 from fmx.graph.probe import Probe
 from fmx.optimizer.least_squares import damped, solve
 from fmx.optimizer.techniques.pruning.stages import patches
@@ -60,8 +60,7 @@ def with_refitted_classifier(model: ir.Model, run: Callable[[ir.Model], np.ndarr
     `run` gives a graph's outputs on the pictures of the `logits`.
     """
     model = model.clone()
-    node = model.graph.outputs[0].producer()
-    if node and node.op_type == "Gemm" and is_dense(node) and graphs.weights(node)[0].shape[1] <= MAX_UNKNOWNS:
+    if (node := classifier_layer(model)) and feature_count(model) <= MAX_UNKNOWNS:
         rows = run(graphs.up_to(model, graphs.operand(node)))
         wanted = logits[:, -len(graphs.weights(node)[0]) :]  # one score for two classes is the second's logit
         _correct(node, rows, wanted)

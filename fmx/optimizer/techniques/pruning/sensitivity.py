@@ -28,5 +28,9 @@ def weigh_errors(
         for value, gradient in gradients(batch, rng.zipf(2, len(batch))).items():
             rows = by_channel(gradient, len(batch), channels.width(value)).transpose(0, 2, 1)
             moments[value].add(rows.reshape(-1, channels.width(value)))
-    sums = {value: each.count * (each.covariance + np.outer(each.mean, each.mean)) for value, each in moments.items()}
-    return {value: np.linalg.cholesky(damped(total, _FLOOR)).T for value, total in sums.items()}
+    return {value: _root(moments.pop(value)) for value in list(moments)}  # wide layers' take much memory
+
+
+def _root(moments: Moments) -> np.ndarray:
+    total = moments.count * (moments.covariance + np.outer(moments.mean, moments.mean))
+    return np.linalg.cholesky(damped(total, _FLOOR)).T

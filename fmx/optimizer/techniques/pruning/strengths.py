@@ -1,16 +1,17 @@
 """The pruning technique: choosing how far to go."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from fmx.core.progress import log
 from fmx.graph.channels import map_channels
-from fmx.graph.layer_table import total_flops
-from fmx.graph.passes import fast_stem
+from fmx.graph.layer_table import describe, total_flops
+from fmx.graph.passes.runner import Decline
 from fmx.graph.simplification import run_passes
 from fmx.optimizer.candidates import Candidate, Draft
+from fmx.optimizer.techniques.quantization import stem_passes
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.two_stages import promised_ms
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
@@ -22,79 +23,97 @@ _NEAR = 0.1  # of the budget
 _CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _CLOSE_SHARE = 0.8
 _GENTLE_SPEEDUP, _MOST_STRENGTHS = 1.35, 4  # the first for a network that is shrunk already; tuned on flowers
+_GENTLE_WEIGHTS = 13e6  # a network with more has as many times more to spare; tuned on ResNet-18 and ResNet-50
+_GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer almost nothing
 _FEWEST_PICTURES, _TRAINABLE = 256, 1.4
+_SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
+
+
+class _Strengths:
+    """One draft, pruned as far as is asked."""
+
+    def __init__(self, bench: Workbench, draft: Draft) -> None:
+        from fmx.optimizer.techniques.pruning.pruner import Pruner  # it loads PyTorch
+
+        model, trials = draft.graph.clone(), bench.trials
+        # The stem is thinned in the form in which it will run.
+        self._steps = [
+            report.name for report in run_passes(model, stem_passes(bench) if draft.int8 else ()) if report.applied
+        ]
+        channels = map_channels(model)
+        if not channels.prunable:
+            raise Decline("no layer's channels can be removed safely")
+        if len(trials.splits.calibration) < _FEWEST_PICTURES:
+            raise Decline(f"that needs {_FEWEST_PICTURES} pictures to calibrate on")
+        margins = trials.scoring.margins(trials.logits(bench.teacher(draft), "calibration"))
+        count = trials.splits.for_pruning(total_flops(model), bench.range_batches.recipe.size)
+        batches = bench.tensors(trials.splits.calibration.select(close_calls(margins, count)))
+        self._pruner = Pruner(model, channels, batches, bench.layer_times(draft.candidate), trials.threads, draft.whole)
+        self._bench, self.greatest = bench, min(_GREATEST_SPEEDUP, self._pruner.greatest_speedup)
+        self.drafts = {1.0: draft}  # by speedup
+
+    def pruned(self, speedup: float) -> Candidate:
+        draft, graph = self.drafts[1], self._pruner.prune(speedup)
+        share = f"{total_flops(graph) / total_flops(draft.graph):.1%}"
+        cut = draft.changed(graph, *self._steps, f"prune ({share} of FLOPs kept)", name=f"pruned to {share}")
+        self.drafts[speedup] = finished(self._bench, cut)
+        return self.drafts[speedup].candidate
 
 
 def prune(bench: Workbench, draft: Draft) -> Proposals:
     if not bench.prune:
         return draft
-    from fmx.optimizer.techniques.pruning.pruner import Pruner  # it loads PyTorch
-
-    model, trials = draft.graph.clone(), bench.trials
-    # The stem is thinned in the form in which it will run.
-    steps = [report.name for report in run_passes(model, (fast_stem.rewrite,) if draft.int8 else ()) if report.applied]
-    channels = map_channels(model)
-    if not channels.prunable:
-        log.info("not pruning: no layer's channels can be removed safely")
+    try:
+        strengths = _Strengths(bench, draft)
+    except Decline as reason:
+        log.info(f"not pruning: {reason}")
         return draft
-    if len(trials.splits.calibration) < _FEWEST_PICTURES:
-        log.info(f"not pruning: that needs {_FEWEST_PICTURES} pictures to calibrate on")
-        return draft
-    margins = trials.scoring.margins(trials.logits(bench.teacher(draft), "calibration"))
-    batches = list(
-        bench.tensors(
-            trials.splits.calibration.select(
-                close_calls(margins, trials.splits.for_pruning(total_flops(model), bench.range_batches[0][0].nbytes))
-            )
-        )
-    )
-    pruner = Pruner(model, channels, batches, bench.layer_times(draft.candidate), trials.threads, draft.whole)
-    greatest = min(_GREATEST_SPEEDUP, pruner.greatest_speedup)
-
-    drafts = {1.0: draft}  # by speedup
-
-    def pruned(speedup: float) -> Candidate:
-        graph = pruner.prune(speedup)
-        share = f"{total_flops(graph) / total_flops(draft.graph):.1%}"
-        cut = draft.changed(graph, *steps, f"prune ({share} of FLOPs kept)", name=f"pruned to {share}")
-        drafts[speedup] = finished(bench, cut)
-        return drafts[speedup].candidate
-
-    if bench.one_stage:
-        yield from _up_to_the_budget(bench, pruned, greatest)
-    else:
-        yield from _while_it_pays(bench, draft, pruned, greatest)
-    # Training makes up for some loss, so it starts from the smallest draft that was not far from paying.
+    yield from (_up_to_the_budget if bench.one_stage else _while_it_pays)(bench, strengths)
+    drafts = strengths.drafts
+    del strengths  # its survey is most of a search's memory
     singles = [*draft.earlier, *(each.candidate for each in drafts.values())]
+    if draft.uncut and not bench.one_stage and (speedup := _harmless_speedup(bench, drafts)) >= _SECOND_STAGE_GAIN:
+        singles.append(_Strengths(bench, draft.uncut).pruned(speedup))
+        yield singles[-1]
+    # Training makes up for some loss, so it starts from the smallest draft that was not far from paying.
     promised = {speedup: promised_ms(bench, each.candidate, singles) for speedup, each in drafts.items()}
     reach = float("inf") if bench.one_stage else _TRAINABLE * min(promised.values())
     return drafts[max(speedup for speedup, ms in promised.items() if ms <= reach)]
 
 
-def _while_it_pays(
-    bench: Workbench, draft: Draft, pruned: Callable[[float], Candidate], greatest: float
-) -> Iterator[Candidate]:
+def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:
+    """A network with channels to spare at a smaller size has them at its own, where it can be the second stage."""
+    risks = np.array([bench.trials.risk(each.candidate) for each in drafts.values()])
+    added = np.maximum.accumulate(risks - np.minimum.accumulate(risks))
+    return float(np.interp(_SECOND_STAGE_RISK * bench.budget, added, list(drafts)))
+
+
+def _while_it_pays(bench: Workbench, strengths: _Strengths) -> Iterator[Candidate]:
     """A first stage may lose more than the budget, until it passes on so many pictures that the whole is slower."""
-    singles, speedup = list(draft.earlier), _GENTLE_SPEEDUP if draft.names else _FIRST_SPEEDUP
+    draft, greatest = strengths.drafts[1], strengths.greatest
+    singles, speedup = list(draft.earlier), _FIRST_SPEEDUP
+    if draft.names:
+        weights = sum(layer.parameters for layer in describe(draft.graph)[0])
+        speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
     best = promised_ms(bench, draft.candidate, singles)
-    for _ in range(_MOST_STRENGTHS if greatest > WORTHWHILE else 0):
-        singles.append(pruned(min(speedup, greatest)))
+    for _ in range(_MOST_STRENGTHS if min(speedup, greatest) > WORTHWHILE else 0):
+        singles.append(strengths.pruned(min(speedup, greatest)))
         yield singles[-1]
         promised = promised_ms(bench, singles[-1], singles)
         if promised * WORTHWHILE > best or speedup >= greatest:
             return
-        best, speedup = promised, speedup * _LONGEST_STEP
+        best, speedup = promised, speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)
 
 
-def _up_to_the_budget(bench: Workbench, pruned: Callable[[float], Candidate], greatest: float) -> Iterator[Candidate]:
+def _up_to_the_budget(bench: Workbench, strengths: _Strengths) -> Iterator[Candidate]:
     charges: dict[float, float] = {}  # by speedup
     for aim in (0.0, *_AIMS):
         wanted = aim * bench.budget
-        speedup = min(speedup_for(wanted, charges), greatest)
+        speedup = min(speedup_for(wanted, charges), strengths.greatest)
         is_tried = any(abs(math.log(speedup / tried)) < math.log(WORTHWHILE) for tried in charges)
         has_fallback = aim < 1 and any(abs(each - wanted) < _NEAR * bench.budget for each in charges.values())
         if speedup >= WORTHWHILE and not is_tried and not has_fallback:
-            yield (candidate := pruned(speedup))
+            yield (candidate := strengths.pruned(speedup))
             charges[speedup] = bench.forecast(candidate)
 
 

@@ -90,7 +90,7 @@ def _spreads(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray
         for name, values in probe(batch).items():
             count = math.ceil(_MOMENT_ROWS / (len(batches) * len(batch)))
             moments[name].add(sample_positions(by_channel(values, len(batch), channels.width(name)), count, rng))
-    return {name: _spread(each) for name, each in moments.items()}
+    return {name: _spread(moments.pop(name)) for name in list(moments)}
 
 
 def _spread(moments: Moments) -> Spread:

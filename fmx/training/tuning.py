@@ -18,7 +18,7 @@ from fmx.training.trainer import Teacher, Trainer
 
 # Tried on ResNet-18, fine-tuned on flowers and cut down. The rate is relative to the size of each channel's weights.
 _RATE, _LABEL_WEIGHT = 0.005, 0.2
-_HINT_WEIGHT, _PROJECTION_RATE = 2.0, 0.003
+_HINT_WEIGHT, _PROJECTION_RATE = 3.0, 0.003
 _LEAST_AREA = 0.6  # of a photo; closer crops are too unlike what it will be asked about
 _MOST_EPOCHS = 300
 

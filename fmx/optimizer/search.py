@@ -1,5 +1,6 @@
 """Let each technique propose candidates, time them, confirm the fastest on fresh pictures, and write it."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -56,7 +57,7 @@ TECHNIQUES: dict[Target, tuple[Technique, ...]] = {
     "tensorrt": (gpu_precision.fp16, gpu_precision.symmetric_int8),
 }
 
-_USUAL_CANDIDATES = 10
+_USUAL_CANDIDATES, _HEAVY_BYTES = 10, 10_000_000
 _CONVERSION_TOLERANCE = 2e-3  # of the largest output; a file may round its input or output to float16
 
 
@@ -105,6 +106,8 @@ def optimize(
         with progress_bar("Optimizing", _USUAL_CANDIDATES + 3) as advance:
             for candidate in _proposals(bench, Draft(graph, plain), candidates):
                 candidates.append(candidate)
+                if len(file.content) > _HEAVY_BYTES and not candidate.stages:
+                    gc.collect()  # a graph is a cycle, so the weights of discarded ones would pile up
                 advance(len(candidates) <= _USUAL_CANDIDATES)
             result, chosen = conclude(candidates, bench, path)
             advance(_USUAL_CANDIDATES + 3)

@@ -35,5 +35,5 @@ def symmetric_int8(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def _too_large(bench: Workbench, draft: Draft) -> str | None:
-    activations = observe(draft.graph, bench.range_batches, bench.trials.threads, covariances=False)
+    activations = observe(draft.graph, bench.range_batches, bench.trials.threads, widest_covariance=0)
     return overflowing_layer(draft.graph, activations)

@@ -9,13 +9,14 @@ from fmx.graph.passes import fast_stem, pool_as_convolution
 from fmx.graph.passes.runner import Rewrite
 from fmx.graph.simplification import MERGE_BRANCHES, run_passes
 from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
-from fmx.optimizer.techniques.precision.calibration import RANGE_METHODS, observe
+from fmx.optimizer.techniques.precision.calibration import RANGE_METHODS, WIDEST_COVARIANCE, observe
 from fmx.optimizer.techniques.precision.equalization import equalized
 from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _FLOAT_SHARES = (0.04, 0.12, 0.3)  # tuned on timm's ResNet-50 and Inception v3
 _EQUALIZING_BATCHES = 4
+_HASTY_WIDTH = 512  # channels; rounding wider layers with care takes most of the time
 _FEWEST_MERGES = 2  # ResNet-50 has one, which gains nothing
 _NEGLIGIBLE, _COMFORTABLE = 0.2, 0.3  # of the budget
 _HOPELESS = 10  # percent of the answers changed
@@ -25,12 +26,12 @@ class Quantizer:
     """Calibrates a float graph once, to quantize it in several ways."""
 
     def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False, hasty: bool = False) -> None:
-        """`hasty` looks at half the pictures, for a network whose other errors far outweigh those of rounding."""
-        step = 2 if hasty else 1
+        """`hasty` is for a network whose other errors far outweigh those of rounding."""
+        step, widest = (2, _HASTY_WIDTH) if hasty else (1, WIDEST_COVARIANCE)
         self._graph, self._target = balanced(bench, graph, step), bench.card.target
         rewrites = (*(MERGE_BRANCHES if merge else ()), *stem_passes(bench), pool_as_convolution.rewrite)
         self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
-        self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads)
+        self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads, widest)
 
     def quantized(self, settings: Int8Settings) -> tuple[ir.Model, list[str]]:
         """Return the graph, and the steps for its card."""
@@ -47,7 +48,7 @@ def stem_passes(bench: Workbench) -> tuple[Rewrite, ...]:
 
 def balanced(bench: Workbench, graph: ir.Model, step: int = 1) -> ir.Model:
     batches = bench.range_batches[:_EQUALIZING_BATCHES:step]
-    return equalized(graph, observe(graph, batches, bench.trials.threads, covariances=False))
+    return equalized(graph, observe(graph, batches, bench.trials.threads, widest_covariance=0))
 
 
 def int8(bench: Workbench, draft: Draft) -> Proposals:

@@ -22,17 +22,17 @@ _BINS_PER_OCTAVE = 8
 _MAGNITUDES = 2.0 ** (np.arange(-320, 320) / _BINS_PER_OCTAVE)
 _DEEPEST_CLIP = 1 / 4  # of the peak
 _SAMPLED_POSITIONS = 64  # of each picture, for the covariance
-_MAX_COVARIANCE_WIDTH = 4096
+WIDEST_COVARIANCE = 4096  # channels
 _AT_ONCE = 2  # pictures; all the values of eight take over a gigabyte in ResNet-50
 
 
 class Activation:
     """Running statistics of one value."""
 
-    def __init__(self, with_covariance: bool = False) -> None:
+    def __init__(self, widest_covariance: int = 0) -> None:
         self.low = self.high = 0.0
         self.channel_peaks = np.zeros(1)
-        self._moments = Moments() if with_covariance else None
+        self._moments, self._widest_covariance = Moments(), widest_covariance
         self._sums = np.zeros((2, 1))  # of each channel's values, and of their squares
         self._positions = self._nonzero = 0
         self._tail = np.zeros(len(_MAGNITUDES))  # how many values have each large magnitude
@@ -44,7 +44,7 @@ class Activation:
         self._positions += values.shape[0] * values.shape[2]
         magnitudes = np.abs(values) if self.low < 0 else values
         self.channel_peaks = np.maximum(self.channel_peaks, magnitudes.max(axis=(0, 2)))
-        if self._moments and values.shape[1] <= _MAX_COVARIANCE_WIDTH:
+        if values.shape[1] <= self._widest_covariance:
             rows = sample_positions(values, _SAMPLED_POSITIONS, np.random.default_rng(self._positions))
             self._moments.add(rows)
         self._nonzero += int(np.count_nonzero(magnitudes > 0))
@@ -67,7 +67,7 @@ class Activation:
     @property
     def covariance(self) -> np.ndarray | None:
         """Of the channels, with added noise: from few rows, they look more predictable than they are."""
-        if self._moments is None or not self._moments.count:
+        if not self._moments.count:
             return None
         covariance = self._moments.covariance
         return damped(covariance, 0.01 + 0.1 * len(covariance) / self._moments.count)
@@ -90,13 +90,16 @@ def fused_output(value: ir.Value) -> ir.Value:
 
 
 def observe(
-    model: ir.Model, batches: Iterable[np.ndarray], threads: int, covariances: bool = True
+    model: ir.Model, batches: Iterable[np.ndarray], threads: int, widest_covariance: int = WIDEST_COVARIANCE
 ) -> dict[str, Activation]:
     """Return statistics for every float value, by name."""
     values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
     probe = Probe(model, values, threads=threads)
-    mixed = {graphs.operand(node) for node in model.graph if covariances and is_dense(node)}
-    activations = {graphs.name_of(value): Activation(value in mixed) for value in (*model.graph.inputs, *values)}
+    mixed = {graphs.operand(node) for node in model.graph if is_dense(node)}
+    activations = {
+        graphs.name_of(value): Activation(widest_covariance if value in mixed else 0)
+        for value in (*model.graph.inputs, *values)
+    }
     for batch in (each[at : at + _AT_ONCE] for each in batches for at in range(0, len(each), _AT_ONCE)):
         for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
             is_batch = array.ndim > 1 and (len(array) % len(batch) if array.ndim == 2 else len(array) - len(batch)) == 0

@@ -1,7 +1,6 @@
 """The pruning pipeline: survey and weigh once; then choose, cut and refit for each wanted speedup."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -45,16 +44,16 @@ class Pruner:
         self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
         self._survey = survey(model, whole or model, channels, batches, threads)
         self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
-        self._rankings = cache(self._rank)
+        self._rankings: dict[frozenset[Thinning], Ranking] = {}
 
     @property
     def greatest_speedup(self) -> float:
-        return self._rankings(frozenset()).greatest_speedup
+        return self._ranking(frozenset()).greatest_speedup
 
     def prune(self, speedup: float) -> ir.Model:
-        unthinned = self._rankings(frozenset())
+        unthinned = self._ranking(frozenset())
         thinnings = best_thinnings(self._thinnings, lambda chosen: unthinned.loss_at(speedup / self._gain(chosen)))
-        ranking, rest = self._rankings(thinnings), max(1, speedup / self._gain(thinnings))
+        ranking, rest = self._ranking(thinnings), max(1, speedup / self._gain(thinnings))
         kept = ranking.keep_for(rest)
         pruned = cut(self._model, self._channels, self._survey.moments, kept)
         for each in thinnings:
@@ -67,9 +66,11 @@ class Pruner:
         run_pass(pruned, stride_before_pool.rewrite)
         return graphs.tidy(pruned)
 
-    def _rank(self, thinnings: frozenset[Thinning]) -> Ranking:
-        cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
-        return Ranking(self._channels, self._survey.moments, self._matrices, cost)
+    def _ranking(self, thinnings: frozenset[Thinning]) -> Ranking:
+        if thinnings not in self._rankings:
+            cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
+            self._rankings[thinnings] = Ranking(self._channels, self._survey.moments, self._matrices, cost)
+        return self._rankings[thinnings]
 
     def _gain(self, thinnings: Collection[Thinning]) -> float:
         return sum(self._milliseconds.values()) / sum(shortened(self._milliseconds, thinnings).values())

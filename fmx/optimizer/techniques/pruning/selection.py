@@ -54,7 +54,7 @@ class _Elimination:
 
     def __init__(self, moments: Spread, matrix: np.ndarray) -> None:
         self._precision = np.asfortranarray(np.linalg.inv(moments.covariance))
-        self._matrix = np.array(matrix, order="F")
+        self._matrix = np.array(matrix, np.float64, order="F")
         self.losses = self._losses()
 
     def remove(self, channel: int) -> None:

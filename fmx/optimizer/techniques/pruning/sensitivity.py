@@ -33,4 +33,4 @@ def weigh_errors(
 
 def _root(moments: Moments) -> np.ndarray:
     total = moments.count * (moments.covariance + np.outer(moments.mean, moments.mean))
-    return np.linalg.cholesky(damped(total, _FLOOR)).T
+    return np.linalg.cholesky(damped(total, _FLOOR)).T.astype(np.float32)

@@ -13,7 +13,7 @@ from fmx.graph.layer_table import rows_per_picture
 from fmx.optimizer.pictures import BATCH
 
 _ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000  # tuned on the GoogLeNets
-_FRONTIER_BYTES = 400_000_000
+_FRONTIER_BYTES = 300_000_000
 
 
 @dataclass(frozen=True)

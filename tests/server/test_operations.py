@@ -83,13 +83,18 @@ def test_metrics_and_the_memory_limit_count_every_worker(port):
         found = re.search(r'endpoint="predict",status="200"} (\d+)', call(port, "/metrics")[1])
         return int(found[1]) if found else 0
 
+    def statuses_beside_fresh_uploads():
+        """A request that overtakes the last upload gets that one refused instead, so each try starts over."""
+        with ExitStack() as stack:
+            for _ in range(8):
+                client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+                client.sendall(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 100000\r\n\r\n" + bytes(99_999))
+            time.sleep(0.2)
+            return {call(port, "/predict", RED)[0] for _ in range(12)}
+
     before = answered()
     assert {call(port, "/predict", RED)[0] for _ in range(40)} == {200} and answered() == before + 40
-    with ExitStack() as stack:
-        for _ in range(8):
-            client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-            client.sendall(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 100000\r\n\r\n" + bytes(99_999))
-        eventually(lambda: {call(port, "/predict", RED)[0] for _ in range(12)} == {503})
+    eventually(lambda: statuses_beside_fresh_uploads() == {503})
     eventually(lambda: call(port, "/predict", RED)[0] == 200)
 
 
@@ -171,9 +176,14 @@ def test_stalled_uploads_count_against_the_limit_on_requests():
             running(save_colour_model("m.onnx"), "--workers", "2", "--patience", "60") as (_, port),
             ExitStack() as clients,
         ):
-            for _ in range(2100):
-                client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
-                client.sendall(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 9\r\n\r\nab")
-            eventually(lambda: call(port, "/predict", RED)[0] == 503)
+
+            def status_beside_more(uploads):
+                for _ in range(uploads):
+                    client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
+                    client.sendall(b"POST /predict HTTP/1.1\r\nHost: fmx\r\nContent-Length: 9\r\n\r\nab")
+                return call(port, "/predict", RED)[0]
+
+            status_beside_more(2048)
+            eventually(lambda: status_beside_more(1) == 503)  # a request can take the place of a late upload
             clients.close()
             eventually(lambda: call(port, "/predict", RED)[0] == 200)

@@ -41,6 +41,7 @@ def shrunk(model: ir.Model, size: Size, centre: Size | None = None, fold: bool =
     channels, height, width = graphs.sizes(source)
     old_size, readers = (height, width), list(source.uses())
     _drop_row_averages(model)
+    _unfold_to_any_size(model)
     _fit_tokens(model, old_size, size)
     seen = _cropped(graph, source, centre) if centre else source
     is_folded = fold and len(readers) == 1 and _stretch(readers[0].node, centre or old_size, size)
@@ -98,6 +99,17 @@ def _drop_row_averages(model: ir.Model) -> None:
         is_global = graphs.is_op(graphs.sole_consumer(node.outputs[0]), "GlobalAveragePool")
         if graphs.is_op(node, "AveragePool") and is_global and graphs.sizes(node.outputs[0])[2:] == (1,):
             node.outputs[0].replace_all_uses_with(graphs.operand(node))
+
+
+def _unfold_to_any_size(model: ir.Model) -> None:
+    """A ConvNeXt folds positions into rows for its linear layers, and its exporter writes their number in."""
+    folded = None
+    for node in [each for each in model.graph if graphs.is_op(each, "Reshape")]:
+        before, after = graphs.sizes(graphs.operand(node)), graphs.sizes(node.outputs[0])
+        if len(before) == 3 and after == before[2:]:
+            folded = graphs.operand(node)
+        elif folded and after == graphs.sizes(folded) and before == after[2:]:
+            node.replace_input_with(1, graphs.insert(node, "Shape", [folded], f"{node.name}/Shape"))
 
 
 def _fit_tokens(model: ir.Model, old_size: Size, size: Size) -> None:

@@ -26,8 +26,17 @@ from fmx.optimizer.conclusion import conclude
 from fmx.optimizer.pictures import gather_pictures
 from fmx.optimizer.results import Optimization
 from fmx.optimizer.standard_form import standardised
-from fmx.optimizer.techniques import attention, blocks, gpu_precision, quantization, resolution, training, two_stages
-from fmx.optimizer.techniques.pruning.strengths import prune
+from fmx.optimizer.techniques import (
+    attention,
+    blocks,
+    early_exit,
+    gpu_precision,
+    quantization,
+    resolution,
+    training,
+    two_stages,
+)
+from fmx.optimizer.techniques.pruning import strengths
 from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Technique, Workbench
 from fmx.runtime.classifier import Classifier
@@ -40,10 +49,12 @@ _ON_A_CPU = (
     attention.lean_attention,
     quantization.int8,
     quantization.merged_branches,
+    strengths.make_room,
     attention.merged_tokens,
     resolution.smaller_sizes,
+    early_exit.end_early,
     blocks.drop_blocks,
-    prune,
+    strengths.prune,
     training.train,
     two_stages.plans,
 )

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
 from fmx.core.card import Card, Precision
 from fmx.data.datasets import Dataset
+from fmx.graph import graphs
 from fmx.graph.packing import pack
 from fmx.optimizer.budget import one_picture
 from fmx.optimizer.candidates import Candidate, Departure, Draft
@@ -68,6 +70,17 @@ class Workbench:
         faithful = [each for each in draft.earlier if each.departure != "fitted" and self.trials.risk(each) < _FAITHFUL]
         return min(faithful or draft.earlier[:1], key=self.trials.ms)
 
+    def wanted(self, draft: Draft) -> np.ndarray:
+        """Return what a cut-down graph should give on the calibration pictures."""
+        logits = self.trials.logits(self.teacher(draft), "calibration")
+        return logits[:, -graphs.channel_count(draft.graph.graph.outputs[0]) :]  # one score is the second's logit
+
+    def outputs(self, graph: ir.Model, count: int | None = None) -> np.ndarray:
+        """Run a graph on the first `count` calibration pictures."""
+        trials = self.trials
+        file = pack(graph, self.card, trials.original.file.path)
+        return trials.run(file, trials.splits.calibration.select(slice(count)), trials.device)
+
     def layer_times(self, candidate: Candidate) -> dict[str, float]:
         """Return each layer's milliseconds. One thread's are the steadiest."""
         milliseconds: dict[str, float] = defaultdict(float)
@@ -75,9 +88,9 @@ class Workbench:
             milliseconds[cost.name] += cost.ms
         return dict(milliseconds)
 
-    def is_faster(self, candidate: Candidate, rival: Candidate) -> bool:
+    def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])
-        return self.trials.ms(candidate) * WORTHWHILE < self.trials.ms(rival)
+        return self.trials.ms(candidate) * times < self.trials.ms(rival)
 
 
 # Yields the candidates that it makes, and returns the draft for the next technique to build on.

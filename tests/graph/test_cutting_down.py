@@ -8,8 +8,11 @@ from torch import nn
 
 import fmx
 from fmx.core.card import Card, Preprocessing, SecondStage
+from fmx.graph import graphs
+from fmx.graph.exits import ended_at, feature_width, possible_exits
 from fmx.graph.packing import pack
-from fmx.graph.passes.runner import Decline
+from fmx.graph.passes import pointwise_as_linear
+from fmx.graph.passes.runner import Decline, run_pass
 from fmx.graph.shrinking import shrunk
 from fmx.graph.staging import staged
 from fmx.graph.trainable import TrainableGraph
@@ -62,6 +65,42 @@ def test_shrinking_the_centre_equals_pytorch_and_folds_where_the_stride_stays_wh
     expected = network(averaged if is_folded else nn.functional.interpolate(centre, size, mode="bilinear")).detach()
     for actual in (run(small, X.numpy())[0], TrainableGraph(small)(X).detach()):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("conv_mlp", [False, True])
+def test_a_convnext_shrinks_and_runs_only_its_perceptrons_in_int8(conv_mlp):
+    torch.manual_seed(0)
+    network = timm.models.ConvNeXt(depths=(1,) * 4, dims=(16,) * 4, conv_mlp=conv_mlp, num_classes=5).eval()
+    for weight in network.parameters():  # the exporter leaves zero biases out, which gives another graph
+        weight.data += 0.1 * torch.randn_like(weight)
+    model, card = exported(network)
+    small, expected = shrunk(model, (32, 32)), network(nn.functional.interpolate(X, 32, mode="bilinear")).detach()
+    assert run_pass(small, pointwise_as_linear.rewrite).applied == 4 * conv_mlp
+    for actual in (run(small, X.numpy())[0], TrainableGraph(small)(X).detach()):
+        np.testing.assert_allclose(actual, expected, atol=2e-3)
+    int8 = open_session(pack(quantize(small, observe(small, [X.numpy()], 1), "min-max"), card, "int8.onnx"), "cpu")
+    kinds = [kernel.kind for kernel in int8.kernels(X.numpy())]
+    assert kinds.count("QGemm") == 8 and "QLinearConv" not in kinds
+    np.testing.assert_allclose(int8.run(X.numpy()), expected, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("ports", "body", "pooled"),
+    [
+        ("float[N,3,4,4] x", "v = Relu(x) c = Conv(v, w) z = Flatten(c)", lambda v: v.mean((2, 3))),
+        ("float[N,4,3] x", "v = LayerNormalization(x, s) z = Flatten(v)", lambda v: np.c_[v[:, 0], v.mean(1)]),
+    ],
+    ids=["maps", "tokens"],
+)
+def test_an_early_end_reads_the_average_and_drops_the_rest(ports, body, pooled):
+    model = graph(f"({ports}) => (float[N,12] y)", f"{body} y = Neg(z)", w=(3, 3, 3, 3), s=(3,))
+    (value,), rng = possible_exits(model), np.random.default_rng(0)
+    x = rng.normal(size=(5, *graphs.sizes(model.graph.inputs[0]))).astype(np.float32)
+    weight, bias = rng.normal(size=(12, feature_width(value))), rng.normal(size=12)
+    ended = ended_at(model, value.name, weight, bias)
+    assert not {"Conv", "Neg"} & set(operators(ended))
+    for actual in (run(ended, x)[0], TrainableGraph(ended)(torch.tensor(x)).detach()):
+        np.testing.assert_allclose(actual, pooled(run(graphs.up_to(model, value), x)[0]) @ weight.T + bias, atol=1e-5)
 
 
 def test_a_size_that_is_built_into_the_weights_is_declined():

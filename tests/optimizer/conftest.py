@@ -4,9 +4,9 @@ from fmx.optimizer.trials import Trials
 from fmx.runtime.stages import SECOND_STAGE
 
 
-def arithmetic(file):
+def arithmetic(file, int8_cost=0.4):
     """Stands in for time, since a test must not depend on the clock."""
-    card, weight = file.card, 1 if file.card.precision == "fp32" else 0.4
+    card, weight = file.card, 1 if file.card.precision == "fp32" else int8_cost
     share = card.second_stage.share if card.second_stage else 0
     return (
         0.01

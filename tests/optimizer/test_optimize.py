@@ -19,6 +19,7 @@ from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
 from tests.helpers import COLOURS, colour_folders, colour_graph, noisy_sample, save_idx
+from tests.optimizer.conftest import arithmetic
 
 
 @pytest.fixture
@@ -101,8 +102,17 @@ def test_two_stages_that_the_slowest_picture_rules_out_are_offered(shapes_model,
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):
     monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths._harmless_speedup", lambda *_: 2.0)
-    names = [each.name for each in fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1).candidates]
-    assert any(name.startswith("pruned") for name in names) and any(" px" in name for name in names)
+    candidates = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1).candidates
+    assert any(each.name.startswith("pruned") for each in candidates) and any(" px" in each.name for each in candidates)
+
+
+def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model, data, clock):
+    clock(lambda file: arithmetic(file, int8_cost=1))
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1)
+    measured = result.card.measured["optimize"]
+    assert "prune" in result.card.steps[-1] and result.card.second_stage
+    assert 1.3 * measured["ms_after"] < measured["ms_before"] >= measured["slowest_ms"]
+    assert loss(shapes_model[1], "o.onnx") <= 1
 
 
 def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):

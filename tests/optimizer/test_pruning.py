@@ -3,8 +3,8 @@ import pytest
 
 from fmx.graph import graphs
 from fmx.graph.channels import map_channels
+from fmx.optimizer.least_squares import best_ridge
 from fmx.optimizer.techniques.pruning.pruner import Pruner
-from fmx.optimizer.techniques.pruning.refit import with_refitted_classifier
 from fmx.optimizer.techniques.pruning.strengths import close_calls
 from tests.helpers import graph, run
 from tests.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
@@ -63,13 +63,13 @@ def test_a_kernel_loses_taps_only_on_smooth_pictures(pad, stride):
     assert prune(smooth) <= 9 and prune(rough) == 25
 
 
-def test_the_classifier_is_refitted_to_the_teachers_logits():
-    teacher, student = (network("z = Identity(r)") for _ in range(2))
-    weight, bias = graphs.weights(student.graph[-1])
-    graphs.set_weights(student.graph[-1], weight / 2, bias + 1)
-    pictures = np.concatenate(BATCHES)
-    student = with_refitted_classifier(student, lambda part: run(part, pictures)[0], run(teacher, pictures)[0])
-    np.testing.assert_allclose(run(student, UNSEEN)[0], run(teacher, UNSEEN)[0], atol=0.01)
+def test_a_ridge_finds_a_linear_map_and_knows_its_miss():
+    rng = np.random.default_rng(0)
+    rows, weight, noise = rng.normal(size=(500, 20)), rng.normal(size=(3, 20)), rng.normal(0, 0.1, (500, 3))
+    fit = best_ridge(rows, rows @ weight.T + 2 + noise)
+    np.testing.assert_allclose(np.c_[fit.weight, fit.bias], np.c_[weight, [2, 2, 2]], atol=0.02)
+    assert fit.miss == pytest.approx(0.01, rel=0.3)
+    assert np.abs(best_ridge(rows, noise).weight).max() < 0.005
 
 
 @pytest.mark.parametrize("smooth_axes", [(), (0,), (1,), (0, 1)])

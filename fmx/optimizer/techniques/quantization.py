@@ -5,20 +5,22 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fmx.graph.passes import fast_stem, pool_as_convolution
+from fmx.graph.passes import fast_stem, pointwise_as_linear, pool_as_convolution
 from fmx.graph.passes.runner import Rewrite
 from fmx.graph.simplification import MERGE_BRANCHES, run_passes
 from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
 from fmx.optimizer.techniques.precision.calibration import RANGE_METHODS, WIDEST_COVARIANCE, observe
 from fmx.optimizer.techniques.precision.equalization import equalized
 from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
-from fmx.optimizer.workbench import Proposals, Workbench
+from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
 
+_FOR_INT8_KERNELS = (pool_as_convolution.rewrite, pointwise_as_linear.rewrite)
 _FLOAT_SHARES = (0.04, 0.12, 0.3)  # tuned on timm's ResNet-50 and Inception v3
 _EQUALIZING_BATCHES = 4
 _HASTY_WIDTH = 512  # channels; rounding wider layers with care takes most of the time
 _FEWEST_MERGES = 2  # ResNet-50 has one, which gains nothing
 _NEGLIGIBLE, _COMFORTABLE = 0.2, 0.3  # of the budget
+_REPAYS_ERRORS = 1.3  # the speedup for which INT8 is worth mending, if it is past the budget
 _HOPELESS = 10  # percent of the answers changed
 
 
@@ -29,7 +31,7 @@ class Quantizer:
         """`hasty` is for a network whose other errors far outweigh those of rounding."""
         step, widest = (2, _HASTY_WIDTH) if hasty else (1, WIDEST_COVARIANCE)
         self._graph, self._target = balanced(bench, graph, step), bench.card.target
-        rewrites = (*(MERGE_BRANCHES if merge else ()), *stem_passes(bench), pool_as_convolution.rewrite)
+        rewrites = (*(MERGE_BRANCHES if merge else ()), *stem_passes(bench), *_FOR_INT8_KERNELS)
         self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
         self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads, widest)
 
@@ -58,7 +60,7 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
         yield tried[-1].candidate
         if trials.risk(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget:
             break
-        if not bench.is_faster(tried[0].candidate, draft.candidate):
+        if not bench.is_faster(tried[0].candidate, draft.candidate, _gain_to_repay(bench, tried[0].candidate)):
             return draft
     choice = trials.reference("choice")
     best = safest = min(tried, key=lambda each: choice.lead_errors(trials.logits(each.candidate, "choice")).mean())
@@ -76,9 +78,14 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
     return next((each for each in (best, safest) if bench.forecast(each.candidate) <= bench.budget), draft)
 
 
+def _gain_to_repay(bench: Workbench, candidate: Candidate) -> float:
+    return WORTHWHILE if bench.forecast(candidate) <= bench.budget else _REPAYS_ERRORS
+
+
 def merged_branches(bench: Workbench, draft: Draft) -> Proposals:
-    merges = run_passes(draft.graph.clone(), MERGE_BRANCHES)[0].applied or 0
-    if draft.int8 is None or draft.int8.float_share or merges < _FEWEST_MERGES:
+    if draft.int8 is None or draft.int8.float_share:
+        return draft
+    if (run_passes(draft.graph.clone(), MERGE_BRANCHES)[0].applied or 0) < _FEWEST_MERGES:
         return draft
     merged = _built(bench, draft, Quantizer(bench, draft.graph, merge=True), replace(draft.int8, merge=True))
     yield merged.candidate

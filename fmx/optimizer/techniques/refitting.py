@@ -6,25 +6,36 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.core.card import Precision
-from fmx.graph.packing import pack
+from fmx.graph import graphs
+from fmx.graph.features import classifier_layer, feature_count
 from fmx.optimizer.candidates import Draft
-from fmx.optimizer.techniques.pruning.refit import with_refitted_classifier
+from fmx.optimizer.least_squares import MAX_UNKNOWNS, best_ridge
 from fmx.optimizer.techniques.quantization import Quantizer
 from fmx.optimizer.workbench import Workbench
 
 
-def finished(bench: Workbench, draft: Draft) -> Draft:
-    trials, graph, steps = bench.trials, draft.graph, list[str]()
+def finished(bench: Workbench, draft: Draft, faithful: bool = False) -> Draft:
+    """A `faithful` draft is so near the original that rounding matters, and a refit does not."""
+    graph, steps = draft.graph, list[str]()
     if draft.int8:
-        graph, steps = Quantizer(bench, graph, draft.int8.merge, hasty=not bench.one_stage).quantized(draft.int8)
+        graph, steps = Quantizer(bench, graph, draft.int8.merge, hasty=not (bench.one_stage or faithful)).quantized(
+            draft.int8
+        )
 
-    def on_calibration_pictures(part: ir.Model) -> np.ndarray:
-        return trials.run(pack(part, bench.card, trials.original.file.path), trials.splits.calibration, trials.device)
-
-    wanted = trials.logits(bench.teacher(draft), "calibration")
-    graph = with_refitted_classifier(graph, on_calibration_pictures, wanted)
+    if not faithful:
+        graph = _with_refitted_classifier(bench, graph, bench.wanted(draft))
     precision: Precision = "int8" if draft.int8 else "fp32"
     candidate = bench.candidate(
         ", ".join([*draft.names, precision.upper()]), graph, precision, [*draft.steps, *steps], "fitted"
     )
     return replace(draft, candidate=candidate)
+
+
+def _with_refitted_classifier(bench: Workbench, model: ir.Model, wanted: np.ndarray) -> ir.Model:
+    """A picture gives a convolution many rows to fit, but the last layer only one, so it gains from more pictures."""
+    model = model.clone()
+    if (node := classifier_layer(model)) and feature_count(model) <= MAX_UNKNOWNS:
+        rows, (weight, bias) = bench.outputs(graphs.up_to(model, graphs.operand(node))), graphs.weights(node)
+        correction = best_ridge(rows, wanted - (rows @ weight.T + bias))
+        graphs.set_weights(node, weight + correction.weight, bias + correction.bias)
+    return model

@@ -1,5 +1,6 @@
 """Two stages in one file: a cheap network answers, and close calls go on to a faithful one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
 _WITHIN_REACH = 1.35  # of the bound on the slowest picture, since later techniques go on cutting the first stage
+_OVERRUN_POWER = 3
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
@@ -32,23 +34,34 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def quickest_of_all(bench: Workbench, singles: Sequence[Candidate], slowest: float) -> Candidate | None:
-    hopeful = (quickest_plan(bench, first, singles, slowest) for first in singles)
-    return min(filter(None, hopeful), key=bench.trials.ms, default=None)
+    hopeful = (plan for first in singles for plan in _quickest_plans(bench, first, singles, slowest))
+    return min(hopeful, key=bench.trials.ms, default=None)
 
 
-def quickest_plan(bench: Workbench, first: Candidate, singles: Sequence[Candidate], slowest: float) -> Candidate | None:
-    """Return the fastest plan with this first stage that is forecast to keep the budget."""
-    seconds = _second_stages(bench, first, singles, slowest)
-    every = (plan for second in seconds for plan in _at_each_margin(bench, first, second))
-    return min((plan for plan in every if bench.forecast(plan) <= bench.budget), key=bench.trials.ms, default=None)
+def _quickest_plans(
+    bench: Workbench, first: Candidate, singles: Sequence[Candidate], slowest: float
+) -> Iterator[Candidate]:
+    """Yield, for each second stage, the fastest plan that is forecast to keep the budget."""
+    for second in _second_stages(bench, first, singles, slowest):
+        if safe := [plan for plan in _at_each_margin(bench, first, second) if bench.forecast(plan) <= bench.budget]:
+            yield min(safe, key=bench.trials.ms)
 
 
-def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candidate]) -> float:
-    """Return the time that a candidate leads to within the budget, alone or as a first stage."""
-    if bench.forecast(candidate) <= bench.budget:
-        return bench.trials.ms(candidate)
-    plan = None if bench.one_stage else quickest_plan(bench, candidate, singles, _WITHIN_REACH * bench.latency_bound)
-    return bench.trials.ms(plan) if plan else float("inf")
+def promised_ms(
+    bench: Workbench, candidate: Candidate, singles: Sequence[Candidate], reach: float = _WITHIN_REACH
+) -> float:
+    """Return the time that a candidate leads to within the budget, alone or as a first stage.
+
+    It counts for more if the slowest picture is over its bound by more than the factor that is still in `reach`.
+    """
+    trials, ways = bench.trials, [candidate]
+    if bench.forecast(candidate) > bench.budget:
+        ways = [] if bench.one_stage else list(_quickest_plans(bench, candidate, singles, math.inf))
+
+    def overrun(way: Candidate) -> float:
+        return max(1, trials.slowest_ms(way) / (reach * bench.latency_bound))
+
+    return min((trials.ms(way) * overrun(way) ** _OVERRUN_POWER for way in ways), default=math.inf)
 
 
 def most_promising(bench: Workbench, drafts: Sequence[Draft]) -> Draft:

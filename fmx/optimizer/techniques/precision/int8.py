@@ -29,6 +29,7 @@ def weighted_layers(model: ir.Model) -> list[ir.Node]:
         for node in model.graph
         if (graphs.has_weights(node) or (graphs.is_op(node, "MatMul") and graphs.constant(node, 1) is not None))
         and not _ends_the_graph(node)
+        and not _borders_a_layer_norm(node)
     ]
 
 
@@ -125,6 +126,13 @@ def _ends_the_graph(node: ir.Node) -> bool:
     readers = node.outputs[0].consumers()
     ahead = (not graphs.is_op(each, "Conv", "Gemm", "MatMul") and _ends_the_graph(each) for each in readers)
     return node.op_type != "Conv" and all(ahead)
+
+
+def _borders_a_layer_norm(node: ir.Node) -> bool:
+    """A ConvNeXt's convolutions are a small part of its work, and read and write a stream with a few huge channels."""
+    transposes = [each for each in (*node.predecessors(), *node.successors()) if graphs.is_op(each, "Transpose")]
+    beyond = (other for each in transposes for other in (*each.predecessors(), *each.successors()))
+    return node.op_type == "Conv" and any(graphs.is_op(each, "LayerNormalization") for each in beyond)
 
 
 def _round(node: ir.Node, levels: int, activations: Activations) -> None:

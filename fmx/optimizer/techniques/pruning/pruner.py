@@ -1,6 +1,7 @@
 """The pruning pipeline: survey and weigh once; then choose, cut and refit for each wanted speedup."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,7 @@ from fmx.optimizer.techniques.pruning.refit import refit
 from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking
 from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
 from fmx.optimizer.techniques.pruning.surgery import cut
-from fmx.optimizer.techniques.pruning.survey import survey
+from fmx.optimizer.techniques.pruning.survey import Survey, spreads, survey
 
 _SENSITIVITY_BATCHES, _POOL_BATCHES = 24, 10
 # What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
@@ -40,22 +41,25 @@ class Pruner:
     ) -> None:
         """The refit aims at `whole`, if this model is that one with branches dropped."""
         self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
-        self._milliseconds = layer_milliseconds
+        self._milliseconds, self._whole = layer_milliseconds, whole or model
         self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
-        self._survey = survey(model, whole or model, channels, batches, threads)
-        self._thinnings = list(weigh_thinnings(model, self._matrices, batches[:_POOL_BATCHES], threads))
+        self._moments = spreads(model, channels, batches, threads)
         self._rankings: dict[frozenset[Thinning], Ranking] = {}
 
     @property
     def greatest_speedup(self) -> float:
         return self._ranking(frozenset()).greatest_speedup
 
+    def trim(self, speedup: float) -> ir.Model:
+        """Only remove channels, for which the others stand in."""
+        return cut(self._model, self._channels, self._moments, self._ranking(frozenset()).keep_for(speedup))
+
     def prune(self, speedup: float) -> ir.Model:
         unthinned = self._ranking(frozenset())
         thinnings = best_thinnings(self._thinnings, lambda chosen: unthinned.loss_at(speedup / self._gain(chosen)))
         ranking, rest = self._ranking(thinnings), max(1, speedup / self._gain(thinnings))
         kept = ranking.keep_for(rest)
-        pruned = cut(self._model, self._channels, self._survey.moments, kept)
+        pruned = cut(self._model, self._channels, self._moments, kept)
         for each in thinnings:
             thin_pool(pruned, each.pool, each.axis)
         outputs = {graphs.name_of(node): graphs.name_of(node.outputs[0]) for node in pruned.graph}
@@ -66,10 +70,18 @@ class Pruner:
         run_pass(pruned, stride_before_pool.rewrite)
         return graphs.tidy(pruned)
 
+    @cached_property
+    def _survey(self) -> Survey:
+        return survey(self._model, self._whole, self._batches, self._threads)
+
+    @cached_property
+    def _thinnings(self) -> list[Thinning]:
+        return list(weigh_thinnings(self._model, self._matrices, self._batches[:_POOL_BATCHES], self._threads))
+
     def _ranking(self, thinnings: frozenset[Thinning]) -> Ranking:
         if thinnings not in self._rankings:
             cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
-            self._rankings[thinnings] = Ranking(self._channels, self._survey.moments, self._matrices, cost)
+            self._rankings[thinnings] = Ranking(self._channels, self._moments, self._matrices, cost)
         return self._rankings[thinnings]
 
     def _gain(self, thinnings: Collection[Thinning]) -> float:

@@ -1,20 +1,18 @@
 """Refitting a pruned network, layer by layer, from its own inputs to the original's outputs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
-from fmx.graph.features import classifier_layer, feature_count
 from fmx.graph.probe import Probe
 from fmx.optimizer.least_squares import damped, solve
 from fmx.optimizer.techniques.pruning.stages import patches
-from fmx.optimizer.techniques.pruning.survey import MAX_UNKNOWNS, NOISE, Survey
+from fmx.optimizer.techniques.pruning.survey import NOISE, Survey
 from fmx.optimizer.techniques.pruning.taps import thin
 
 _RELU_ROUNDS = 4
-_RIDGES = (1e-5, 1e-3, 0.01, 0.1, 0.3, 1.0, 3.0, 30.0)
 
 
 def refit(
@@ -51,38 +49,6 @@ def refit(
                 _fit(node, rows, targets, added, node.outputs[0].consumers()[0], worth.get(name, 0.0))
             else:
                 _fit(node, rows, targets, 0.0, node, worth.get(name, 0.0))
-
-
-def with_refitted_classifier(model: ir.Model, run: Callable[[ir.Model], np.ndarray], logits: np.ndarray) -> ir.Model:
-    """Return a copy of a finished graph, in which the float linear layer that ends it, if there is one, is refitted.
-
-    A picture gives a convolution many rows to fit, but this layer only one, so it gains from more pictures.
-    `run` gives a graph's outputs on the pictures of the `logits`.
-    """
-    model = model.clone()
-    if (node := classifier_layer(model)) and feature_count(model) <= MAX_UNKNOWNS:
-        rows = run(graphs.up_to(model, graphs.operand(node)))
-        wanted = logits[:, -len(graphs.weights(node)[0]) :]  # one score for two classes is the second's logit
-        _correct(node, rows, wanted)
-    return model
-
-
-def _correct(node: ir.Node, rows: np.ndarray, targets: np.ndarray) -> None:
-    """Fit what the layer gets wrong, with the ridge that does best on a fifth of the rows when those are left out."""
-    weight, bias = graphs.weights(node)
-    errors, kept = targets - (rows @ weight.T + bias), len(rows) * 4 // 5
-
-    def fitted(count: int, ridges: Sequence[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        mean, offset = rows[:count].mean(axis=0), errors[:count].mean(axis=0)
-        centred = rows[:count] - mean
-        gram, cross = centred.T @ centred, centred.T @ (errors[:count] - offset)
-        for change in (solve(damped(gram, ridge), cross) for ridge in ridges):
-            yield change, offset - mean @ change
-
-    misses = [np.square(rows[kept:] @ change + shift - errors[kept:]).mean() for change, shift in fitted(kept, _RIDGES)]
-    if min(misses) < np.square(errors[kept:]).mean():
-        change, shift = next(fitted(len(rows), [_RIDGES[np.argmin(misses)]]))
-        graphs.set_weights(node, weight + change.T, bias + shift)
 
 
 def _fit(

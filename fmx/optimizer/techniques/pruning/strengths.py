@@ -27,12 +27,15 @@ _GENTLE_WEIGHTS = 13e6  # a network with more has as many times more to spare; t
 _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer almost nothing
 _FEWEST_PICTURES, _TRAINABLE = 256, 1.4
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
+_CRAMPED = 0.7  # of the bound on the slowest picture
+_ROOM_SPEEDUP = 1.15  # about what a fine-tuned network can spare within that risk
 
 
 class _Strengths:
     """One draft, pruned as far as is asked."""
 
-    def __init__(self, bench: Workbench, draft: Draft) -> None:
+    def __init__(self, bench: Workbench, draft: Draft, slightly: bool = False) -> None:
+        """A slight cut gains nothing from more pictures or from a refit, which take most of the time and memory."""
         from fmx.optimizer.techniques.pruning.pruner import Pruner  # it loads PyTorch
 
         model, trials = draft.graph.clone(), bench.trials
@@ -46,18 +49,36 @@ class _Strengths:
         if len(trials.splits.calibration) < _FEWEST_PICTURES:
             raise Decline(f"that needs {_FEWEST_PICTURES} pictures to calibrate on")
         margins = trials.scoring.margins(trials.logits(bench.teacher(draft), "calibration"))
-        count = trials.splits.for_pruning(total_flops(model), bench.range_batches.recipe.size)
+        size = bench.range_batches.recipe.size
+        count = _FEWEST_PICTURES if slightly else trials.splits.for_pruning(total_flops(model), size)
         batches = bench.tensors(trials.splits.calibration.select(close_calls(margins, count)))
         self._pruner = Pruner(model, channels, batches, bench.layer_times(draft.candidate), trials.threads, draft.whole)
         self._bench, self.greatest = bench, min(_GREATEST_SPEEDUP, self._pruner.greatest_speedup)
         self.drafts = {1.0: draft}  # by speedup
+        self._slightly = slightly
 
     def pruned(self, speedup: float) -> Candidate:
-        draft, graph = self.drafts[1], self._pruner.prune(speedup)
+        draft, graph = self.drafts[1], (self._pruner.trim if self._slightly else self._pruner.prune)(speedup)
         share = f"{total_flops(graph) / total_flops(draft.graph):.1%}"
         cut = draft.changed(graph, *self._steps, f"prune ({share} of FLOPs kept)", name=f"pruned to {share}")
-        self.drafts[speedup] = finished(self._bench, cut)
+        self.drafts[speedup] = finished(self._bench, cut, faithful=self._slightly)
         return self.drafts[speedup].candidate
+
+
+def make_room(bench: Workbench, draft: Draft) -> Proposals:
+    """Two stages must fit in the original's time. Where INT8 gains little, the second has to be trimmed for that."""
+    if bench.one_stage or bench.trials.ms(draft.candidate) < _CRAMPED * bench.latency_bound:
+        return draft
+    try:
+        strengths = _Strengths(bench, draft, slightly=True)
+    except Decline:
+        return draft
+    speedup = min(_ROOM_SPEEDUP, strengths.greatest)
+    yield (trimmed := strengths.pruned(speedup))
+    aimed = speedup_for(_SECOND_STAGE_RISK * bench.budget, {speedup: bench.trials.risk(trimmed)})
+    if abs(math.log((aimed := min(aimed, strengths.greatest)) / speedup)) > 2 * math.log(WORTHWHILE):
+        yield strengths.pruned(aimed)
+    return draft
 
 
 def prune(bench: Workbench, draft: Draft) -> Proposals:
@@ -95,14 +116,14 @@ def _while_it_pays(bench: Workbench, strengths: _Strengths) -> Iterator[Candidat
     if draft.names:
         weights = sum(layer.parameters for layer in describe(draft.graph)[0])
         speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
-    best = promised_ms(bench, draft.candidate, singles)
+    best = promised_ms(bench, draft.candidate, singles, reach=1)
     for _ in range(_MOST_STRENGTHS if min(speedup, greatest) > WORTHWHILE else 0):
         singles.append(strengths.pruned(min(speedup, greatest)))
         yield singles[-1]
-        promised = promised_ms(bench, singles[-1], singles)
-        if promised * WORTHWHILE > best or speedup >= greatest:
+        promised = promised_ms(bench, singles[-1], singles, reach=1)
+        if promised >= WORTHWHILE * best or speedup >= greatest:
             return
-        best, speedup = promised, speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)
+        best, speedup = min(best, promised), speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)
 
 
 def _up_to_the_budget(bench: Workbench, strengths: _Strengths) -> Iterator[Candidate]:

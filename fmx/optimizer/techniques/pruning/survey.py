@@ -1,4 +1,4 @@
-"""One pass of the original model over the calibration pictures, which every pruned candidate reuses."""
+"""What the original model does on the calibration pictures, which every pruned candidate reuses."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap
 from fmx.graph.probe import Probe, by_channel, sample_positions
-from fmx.optimizer.least_squares import Moments
+from fmx.optimizer.least_squares import MAX_UNKNOWNS, Moments
 from fmx.optimizer.techniques.pruning.stages import Sampler, Stage, plan_stages
 from fmx.optimizer.techniques.pruning.surgery import Spread
 
@@ -19,7 +19,6 @@ from fmx.optimizer.techniques.pruning.surgery import Spread
 NOISE = 5e-4
 _MOMENT_ROWS = 24_000
 _HALF_RANGE = (0.01, 1000)  # of the first batch's peak, with room for later ones
-MAX_UNKNOWNS = 5_000  # per output. A larger layer is not refitted: its Gram matrix would take gigabytes.
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,9 @@ class Survey:
     samplers: dict[str, Sampler]  # by layer
     targets: dict[str, np.ndarray]  # by layer: its outputs at the sampled positions, before the activation
     skips: dict[str, str]  # by layer that ends a residual branch: the value that it is added to. Its target is the sum
-    moments: dict[str, Spread]  # by value
 
 
-def survey(
-    model: ir.Model, whole: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int
-) -> Survey:
+def survey(model: ir.Model, whole: ir.Model, batches: Sequence[np.ndarray], threads: int) -> Survey:
     """The targets come from `whole`: the same network, before any of its branches were dropped."""
     stages = plan_stages(model, len(batches))
     samplers: dict[str, Sampler] = {}
@@ -47,7 +43,7 @@ def survey(
             if (skip := _skip(model.graph.node(name))) in stage.frontier:
                 skips[name], wanted[name] = skip, node.outputs[0].consumers()[0].outputs[0]
     targets = _sampled(Probe(whole, list(wanted.values()), threads=threads), wanted, samplers, batches)
-    return Survey(stages, samplers, targets, skips, _spreads(model, channels, batches, threads))
+    return Survey(stages, samplers, targets, skips)
 
 
 def _skip(layer: ir.Node) -> str:
@@ -82,7 +78,7 @@ def _sampled(
     return {name: rows.reshape(-1, rows.shape[2]) for name, rows in targets.items()}
 
 
-def _spreads(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int) -> dict[str, Spread]:
+def spreads(model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int) -> dict[str, Spread]:
     sources = [graphs.operand(model.graph.node(layers[0])) for layers in channels.readers.values()]
     probe, rng = Probe(model, sources, threads=threads), np.random.default_rng(0)
     moments: dict[str, Moments] = defaultdict(Moments)

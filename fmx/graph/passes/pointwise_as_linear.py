@@ -1,0 +1,56 @@
+"""Run a perceptron of 1x1 convolutions on channels-last rows, whose INT8 kernels can give floats to the activation.
+
+    Transpose -> Conv -> activation -> Conv  =>  Reshape -> Gemm -> activation -> Gemm -> Reshape -> Transpose
+
+Fires on timm's smaller ConvNeXts, and gives them the form of the larger ones.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from fmx.graph import graphs
+from fmx.graph.channels import is_dense
+from fmx.graph.passes.flat_activations import elementwise_after
+
+
+def rewrite(node: ir.Node) -> bool:
+    if not graphs.is_op(node, "Transpose") or graphs.attribute(node, "perm") != (0, 3, 1, 2):
+        return False
+    widening = graphs.sole_consumer(node.outputs[0])
+    if widening is None or not _is_pointwise(widening) or not (activation := elementwise_after(widening.outputs[0])):
+        return False
+    inside = [each.outputs[0] for each in (widening, *activation)]
+    narrowing, *others = {reader for value in inside for reader in value.consumers()} - set(activation) or {node}
+    if others or not _is_pointwise(narrowing) or any(value.is_graph_output() for value in inside):
+        return False
+    height, width, channels = graphs.sizes(graphs.operand(node))
+    rows = _reshaped(widening, graphs.operand(node), [-1, channels])
+    widening.outputs[0].replace_all_uses_with(_linear(widening, rows))
+    for value in inside:
+        value.shape = None
+    rows = _linear(narrowing, graphs.operand(narrowing))
+    maps = _reshaped(narrowing, rows, [-1, height, width, graphs.channel_count(narrowing.outputs[0])])
+    restored = graphs.insert(narrowing, "Transpose", [maps], f"{narrowing.name}/Transpose", perm=[0, 3, 1, 2])
+    graphs.substitute(narrowing.outputs[0], restored)
+    return True
+
+
+def _is_pointwise(node: ir.Node) -> bool:
+    if not graphs.is_op(node, "Conv") or not is_dense(node) or not all(graphs.sizes(node.outputs[0])):
+        return False
+    kernel, strides, _, pads = graphs.window(node)
+    return kernel.max() == strides.max() == 1 and not pads.any()
+
+
+def _reshaped(before: ir.Node, value: ir.Value, shape: list[int]) -> ir.Value:
+    assert before.graph is not None
+    sizes = graphs.new_constant(before.graph, f"{before.name}.shape", np.array(shape))
+    return graphs.insert(before, "Reshape", [value, sizes], f"{before.name}/Reshape")
+
+
+def _linear(convolution: ir.Node, rows: ir.Value) -> ir.Value:
+    output = graphs.insert(convolution, "Gemm", [rows], graphs.name_of(convolution), transB=1)
+    layer, (weight, bias) = output.producer(), graphs.weights(convolution)
+    assert layer is not None
+    graphs.set_weights(layer, weight[..., 0, 0], bias)
+    return output

@@ -10,6 +10,7 @@ from fmx.core.files import write_atomically
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 SUITES = (
     "flowers",
+    "budget",
     "memorisation",
     "calibration",
     "export",
@@ -27,6 +28,7 @@ SUITES = (
 )
 NEEDS = {
     "flowers": "fine_tuned",
+    "budget": "fine_tuned",
     "memorisation": "fine_tuned",
     "calibration": "photos",
     "folders": "fine_tuned",

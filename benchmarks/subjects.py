@@ -27,8 +27,8 @@ def pretrained(settings, name):
     return built(settings.work / f"{name.partition('.')[0]}.onnx", "export", "--arch", f"timm:{name}")
 
 
-def optimized(model, data):
-    return built(model.with_suffix(".fast.onnx"), "optimize", "-m", model, "--data", data)
+def optimized(model, data, target="cpu"):
+    return built(model.with_suffix(f".{target}.onnx"), "optimize", "-m", model, "--data", data, "--target", target)
 
 
 def quantized(model, data):

@@ -1,4 +1,4 @@
-"""timm's pretrained models through `fmx optimize`, beside OpenVINO + NNCF INT8."""
+"""timm's pretrained models through `fmx optimize --target openvino`, beside OpenVINO's default and NNCF INT8."""
 
 from benchmarks import subjects
 from benchmarks.engines import (
@@ -22,13 +22,14 @@ def run(settings):
 
 def compare(name, settings):
     model = subjects.pretrained(settings, name)
-    card, fast = ModelFile.read(model).card, Fmx(subjects.optimized(model, settings.photos))
-    engines = {"fmx": fast, "OpenVINO": OpenVino(model, calibration_pictures(settings.photos, model))}
-    pictures = dict.fromkeys(engines, timed_pictures(settings.photos, card.preprocessing))
+    card, fast = ModelFile.read(model).card, Fmx(subjects.optimized(model, settings.photos, "openvino"), "openvino")
+    engines = {"fmx": fast, "NNCF": OpenVino(model, calibration_pictures(settings.photos, model))}
+    timed = engines | {"default": OpenVino(model)}
+    pictures = dict.fromkeys(timed, timed_pictures(settings.photos, card.preprocessing))
     row = {"Model": model.stem, "fmx chose": fast.file.card.precision.upper()}
     for size in (1, 16):
-        milliseconds = mean_milliseconds(engines, pictures, size)
-        row[f"Speed, batch {size}"] = f"{milliseconds['OpenVINO'] / milliseconds['fmx']:.2f}x"
+        ms = mean_milliseconds(timed, pictures, size)
+        row[f"Speed, batch {size}"] = f"{min(ms['NNCF'], ms['default']) / ms['fmx']:.2f}x"
     unseen = open_dataset(settings.photos, "train").matched_to(card).shuffled().select(slice(CALIBRATION_IMAGES, None))
     given = {
         key: answers(each, unseen, card.preprocessing, settings.work)

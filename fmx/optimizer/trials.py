@@ -25,7 +25,7 @@ Purpose = Literal["calibration", "choice", "timing", "confirmation", "test"]
 
 _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on an AMD EPYC
 _TIMED_PICTURES = 256
-_UNDISTURBED = 20  # the percentile of the times: whatever else a machine does only ever adds to them
+_TURN_SECONDS = 0.06  # a shared machine's speed can halve within a second or two
 
 
 class Trials:
@@ -93,7 +93,7 @@ class Trials:
     def retime(self, candidates: Sequence[Candidate]) -> None:
         """A machine's speed drifts. So these are timed beside one that was timed before, and scaled as it was."""
         yardstick = min((each for each in self._ms if each.departure != "fitted"), key=self.ms, default=None)
-        times = self.time(list(dict.fromkeys(filter(None, [yardstick, *candidates]))), seconds=0.6)
+        times = self.time(list(dict.fromkeys(filter(None, [yardstick, *candidates]))), seconds=0.5)
         drift = times[yardstick] / self._ms[yardstick] if yardstick else 1.0
         self._ms |= {each: ms / drift for each, ms in times.items()}
 
@@ -111,9 +111,10 @@ class Trials:
                 runs[each] = partial(_time_each, run, pictures, passes[each])
             else:
                 runs[each] = partial(run, random_batch(each.file, 1))
+        timings = take_turns(runs, seconds, turn_seconds=seconds if passes else _TURN_SECONDS)  # a pass is a long turn
         return {
-            each: float(np.percentile(passes.get(each) or timing.milliseconds, _UNDISTURBED, axis=0).mean())
-            for each, timing in take_turns(runs, seconds).items()
+            each: float(np.median(passes[each], axis=0).mean()) if each in passes else timing.typical_ms
+            for each, timing in timings.items()
         }
 
     def _device_of(self, candidate: Candidate) -> str:

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import cycle
+from statistics import geometric_mean
 from typing import TypeVar
 
 import numpy as np
 
 Key = TypeVar("Key", bound=Hashable)
 
-_TURN_SECONDS = 0.2
 _MIN_TURNS = 3
 # An idle thread pool spins for a while, which would take cores from the next contender.
 _SETTLE_SECONDS = 0.05
@@ -32,19 +32,27 @@ class Timing:
         return self.percentile_ms(50)
 
     @property
+    def typical_ms(self) -> float:
+        """Every turn counts alike. A percentile would follow the few in which a shared machine happened to be quiet."""
+        return 1000 * geometric_mean(np.median(turn) for turn in self.turns)
+
+    @property
     def calls_per_second(self) -> np.ndarray:
         """One rate for each turn."""
         return np.array([len(turn) / sum(turn) for turn in self.turns])
 
 
 def take_turns(
-    contenders: Mapping[Key, Callable[[], object]], seconds: float, on_round: Callable[[float], None] = lambda _: None
+    contenders: Mapping[Key, Callable[[], object]],
+    seconds: float,
+    on_round: Callable[[float], None] = lambda _: None,
+    turn_seconds: float = 0.2,
 ) -> dict[Key, Timing]:
     """Time each contender for about `seconds`, after warm-up. A call must return only when its work is done."""
-    rounds = max(_MIN_TURNS, round(seconds / _TURN_SECONDS))
+    rounds = max(_MIN_TURNS, round(seconds / turn_seconds))
     timings = {key: Timing([]) for key in contenders}
     for call in contenders.values():
-        _turn(call, min(_TURN_SECONDS, seconds / rounds))
+        _turn(call, min(turn_seconds, seconds / rounds))
     keys = list(contenders)
     for number in range(rounds):
         for key in keys[number % len(keys) :] + keys[: number % len(keys)]:

@@ -18,6 +18,7 @@ def test_contenders_take_turns_after_warm_up():
 def test_statistics():
     timing = Timing([[0.001, 0.003], [0.002, 0.002, 0.002]])
     assert timing.p50_ms == pytest.approx(2) and timing.calls_per_second == pytest.approx([500, 500])
+    assert Timing([[0.001] * 50, [0.004, 0.004, 0.9]]).typical_ms == pytest.approx(2)
 
 
 def test_a_line_for_each_model_and_batch(cli, colours, small):

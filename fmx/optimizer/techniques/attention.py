@@ -10,7 +10,7 @@ from fmx.graph.transformers.reading import has_attention
 from fmx.graph.transformers.writing import lean, with_merged_tokens
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import most_promising
+from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _LEAN = "lean-attention"
@@ -52,4 +52,4 @@ def merged_tokens(bench: Workbench, draft: Draft) -> Proposals:
         step = f"merge tokens ({size}{share} of FLOPs kept)"
         drafts.append(finished(bench, draft.changed(graph, step, name=f"{size}tokens merged to {share}")))
         yield drafts[-1].candidate
-    return most_promising(bench, drafts)
+    return most_promising(bench, drafts, AFTER_PRUNING)

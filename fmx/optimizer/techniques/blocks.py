@@ -12,7 +12,7 @@ from fmx.graph.layer_table import describe
 from fmx.graph.probe import Probe
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import most_promising
+from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = (0.1, 0.2, 0.3)  # of the time, to drop
@@ -49,9 +49,9 @@ def drop_blocks(bench: Workbench, draft: Draft) -> Proposals:
         cut = draft.changed(graph, f"drop ({', '.join(order[:count])})", name=f"{count} block(s) fewer")
         drafts.append(finished(bench, replace(cut, whole=draft.graph)))
         yield drafts[-1].candidate
-        if most_promising(bench, drafts) is not drafts[-1]:
+        if most_promising(bench, drafts, AFTER_PRUNING) is not drafts[-1]:
             break
-    return most_promising(bench, drafts)
+    return most_promising(bench, drafts, AFTER_PRUNING)
 
 
 def gates(model: ir.Model) -> dict[str, int]:

@@ -8,13 +8,12 @@ from fmx.graph.exits import ended_at, feature_width, possible_exits, with_pooled
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.least_squares import best_ridge
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import most_promising, promised_ms
+from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising, promised_ms
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = np.linspace(0.5, 0.9, 9)  # of the time; one exit is weighed between each two
 _PICTURES, _PICTURES_PER_CLASS = 1024, 20
 _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this power, on five flower networks
-_LEFT = 0.6  # of a first stage's time, once it is pruned
 
 
 def end_early(bench: Workbench, draft: Draft) -> Proposals:
@@ -31,12 +30,13 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
     fits = {value: best_ridge(features, wanted) for value, features in zip(exits, parts, strict=True)}
     own, least = trials.ms(draft.candidate), min(fit.miss for fit in fits.values()) + 1e-30
     passed_on = np.clip(promised_ms(bench, draft.candidate, draft.earlier) - own, own / 2, 2 * own)
-    best = min(exits, key=lambda at: _LEFT * own * exits[at] + passed_on * (fits[at].miss / least) ** _ERROR_POWER)
+    costs = {at: AFTER_PRUNING * own * exits[at] + passed_on * (fits[at].miss / least) ** _ERROR_POWER for at in exits}
+    best = min(costs, key=costs.__getitem__)
     graph, layer = ended_at(draft.graph, graphs.name_of(best), fits[best].weight, fits[best].bias), best.producer()
     assert layer is not None
     cut = finished(bench, draft.changed(graph, f"end early (at {layer.name})", name=f"ended at {exits[best]:.0%}"))
     yield cut.candidate
-    return most_promising(bench, [draft, cut])
+    return most_promising(bench, [draft, cut], AFTER_PRUNING)
 
 
 def _widest_exits(model: ir.Model, times: dict[str, float]) -> dict[ir.Value, float]:

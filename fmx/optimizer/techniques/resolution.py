@@ -5,7 +5,7 @@ from fmx.graph.passes.runner import Decline
 from fmx.graph.shrinking import Size, scaled_size, shrunk, spelt
 from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import most_promising
+from fmx.optimizer.techniques.two_stages import AFTER_EVERY_CUT, most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SCALES = (4 / 7, 5 / 7, 3 / 7, 6 / 7)  # of the side; from 224, these are 128, 160, 96 and 192
@@ -38,9 +38,9 @@ def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
             yield (centred := tried(sizes[0], centre))
             centre = centre if bench.trials.risk(centred) < bench.trials.risk(whole) else None
         for size in sizes[1:]:
-            best = drafts[most_promising(bench, list(drafts))]
+            best = drafts[most_promising(bench, list(drafts), AFTER_EVERY_CUT)]
             if abs(ladder.index(size) - ladder.index(best)) == 1 or (best == recipe.size and size > sizes[0]):
                 yield tried(size, centre if centre and size < centre else None)
     except Decline as reason:
         log.info(f"going no lower in resolution: {reason}")
-    return most_promising(bench, list(drafts))
+    return most_promising(bench, list(drafts), AFTER_EVERY_CUT)

@@ -15,8 +15,9 @@ from fmx.optimizer.workbench import Proposals, Workbench
 # The shares of the pictures that go on. Each step costs a few percent of the time.
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
-_WITHIN_REACH = 1.35  # of the bound on the slowest picture, since later techniques go on cutting the first stage
 _OVERRUN_POWER = 3
+# About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
+AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
@@ -47,27 +48,26 @@ def _quickest_plans(
             yield min(safe, key=bench.trials.ms)
 
 
-def promised_ms(
-    bench: Workbench, candidate: Candidate, singles: Sequence[Candidate], reach: float = _WITHIN_REACH
-) -> float:
+def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candidate], left: float = 1.0) -> float:
     """Return the time that a candidate leads to within the budget, alone or as a first stage.
 
-    It counts for more if the slowest picture is over its bound by more than the factor that is still in `reach`.
+    Later techniques will have `left` that share of a first stage's time. Going past the latency bound costs extra.
     """
-    trials, ways = bench.trials, [candidate]
+    trials, ways, saved = bench.trials, [candidate], 0.0
     if bench.forecast(candidate) > bench.budget:
         ways = [] if bench.one_stage else list(_quickest_plans(bench, candidate, singles, math.inf))
+        saved = (1 - left) * trials.ms(candidate)
 
     def overrun(way: Candidate) -> float:
-        return max(1, trials.slowest_ms(way) / (reach * bench.latency_bound))
+        return max(1, (trials.slowest_ms(way) - saved) / bench.latency_bound)
 
-    return min((trials.ms(way) * overrun(way) ** _OVERRUN_POWER for way in ways), default=math.inf)
+    return min(((trials.ms(way) - saved) * overrun(way) ** _OVERRUN_POWER for way in ways), default=math.inf)
 
 
-def most_promising(bench: Workbench, drafts: Sequence[Draft]) -> Draft:
+def most_promising(bench: Workbench, drafts: Sequence[Draft], left: float) -> Draft:
     """The first draft is the one that the others were made from."""
     singles = [*drafts[0].earlier, *(each.candidate for each in drafts[1:])]
-    return min(drafts, key=lambda each: promised_ms(bench, each.candidate, singles))
+    return min(drafts, key=lambda each: promised_ms(bench, each.candidate, singles, left))
 
 
 def built(bench: Workbench, plan: Candidate) -> Candidate:

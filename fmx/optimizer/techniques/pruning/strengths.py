@@ -116,11 +116,11 @@ def _while_it_pays(bench: Workbench, strengths: _Strengths) -> Iterator[Candidat
     if draft.names:
         weights = sum(layer.parameters for layer in describe(draft.graph)[0])
         speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
-    best = promised_ms(bench, draft.candidate, singles, reach=1)
+    best = promised_ms(bench, draft.candidate, singles)
     for _ in range(_MOST_STRENGTHS if min(speedup, greatest) > WORTHWHILE else 0):
         singles.append(strengths.pruned(min(speedup, greatest)))
         yield singles[-1]
-        promised = promised_ms(bench, singles[-1], singles, reach=1)
+        promised = promised_ms(bench, singles[-1], singles)
         if promised >= WORTHWHILE * best or speedup >= greatest:
             return
         best, speedup = min(best, promised), speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)

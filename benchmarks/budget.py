@@ -1,0 +1,71 @@
+"""Whether the budget holds on unseen pictures, over many draws of the pictures that confirm it."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.flowers import exports
+from fmx.optimizer import search
+from fmx.optimizer.candidates import Draft
+from fmx.optimizer.confirmation import climb
+from fmx.optimizer.techniques import two_stages
+from fmx.optimizer.trials import Trials
+
+SEEDS = 20
+
+
+class Redrawn(Trials):
+    """A finished search's trials, had its confirmation pictures been another sample. Logits and times are reused."""
+
+    def __init__(self, trials, seed):
+        pictures = trials.splits.confirmation
+        self._whole, self._rows = trials, np.random.default_rng(seed).integers(len(pictures), size=len(pictures))
+        splits = replace(trials.splits, confirmation=pictures.select(self._rows))
+        super().__init__(trials.original, splits, trials.device, trials.is_target, trials.threads)
+
+    def logits(self, candidate, purpose):
+        if candidate.stages:
+            return super().logits(candidate, purpose)
+        if purpose in ("confirmation", "timing"):
+            return self._whole.logits(candidate, "confirmation")[self._rows]
+        return self._whole.logits(candidate, purpose)
+
+    def ms(self, candidate):
+        return super().ms(candidate) if candidate.stages else self._whole.ms(candidate)
+
+    def slowest_ms(self, candidate):
+        """The sum of its stages' times will do, so no file of both is timed."""
+        if candidate.stages:
+            candidate = replace(candidate, stages=replace(candidate.stages, always=None))
+        return super().slowest_ms(candidate)
+
+    def retime(self, candidates):
+        pass
+
+
+def run(settings):
+    rows = []
+    for name, model in exports(settings):
+        with patch.object(search, "conclude", wraps=search.conclude) as conclude:
+            search.optimize(model, settings.flowers, settings.work / "budget.onnx")
+        rows.append({"Model": name, **over_seeds(*conclude.call_args.args[:2])})
+    return rows
+
+
+def over_seeds(candidates, bench):
+    """Each seed picks the stages and the margin, and climbs, anew. Only its choice meets the test split."""
+    singles, losses, speeds = tuple(each for each in candidates if not each.stages), [], []
+    for seed in range(SEEDS):
+        redrawn = replace(bench, trials=Redrawn(bench.trials, seed))
+        plans = two_stages.plans(redrawn, Draft(singles[0].graph, singles[0], earlier=singles))
+        chosen = climb([*singles, *plans], redrawn).chosen
+        losses.append(redrawn.trials.loss(chosen, "test"))
+        speeds.append(redrawn.trials.ms(bench.trials.original) / redrawn.trials.ms(chosen))
+    worst = max(losses, key=lambda loss: loss.drop)
+    return {
+        "Speed over the input model": f"{min(speeds):.1f}x to {max(speeds):.1f}x",
+        "Mean loss": f"{np.mean([loss.drop for loss in losses]):.2f}",
+        "Worst loss, and its standard error": f"{worst.drop:.2f} ± {worst.drop_error:.2f}",
+        "Past the budget by two of those": sum(loss.drop > bench.budget + 2 * loss.drop_error for loss in losses),
+    }

@@ -1,5 +1,6 @@
 """What this machine offers."""
 
+import gc
 import math
 import os
 import platform
@@ -29,6 +30,15 @@ def cpu_quotas(root: Path, membership: str) -> list[int]:
         if fields[0].isdecimal():
             quotas.append(max(1, math.floor(int(fields[0]) / int(fields[1]))))
     return quotas
+
+
+def release_memory() -> None:
+    """Collect cycles, and hand back the free pages that glibc keeps for each thread that once needed them."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_arm() -> bool:

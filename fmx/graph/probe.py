@@ -20,6 +20,7 @@ class Probe:
         self._outputs = [name_of(value) for value in outputs]
         options = ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, threads
+        options.enable_cpu_mem_arena = False  # a result that was kept would keep the whole arena
         options.add_session_config_entry("session.force_spinning_stop", "1")  # NumPy needs the cores between runs
         self._session = ort.InferenceSession(serialize(part), options, providers=["CPUExecutionProvider"])
         self.inputs = [argument.name for argument in self._session.get_inputs()]
@@ -27,8 +28,7 @@ class Probe:
     def __call__(self, feed: np.ndarray | Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         arrays = {self.inputs[0]: feed} if isinstance(feed, np.ndarray) else feed
         results = self._session.run(self._outputs, {name: arrays[name] for name in self.inputs})
-        # A result that was kept would keep the session's whole arena.
-        return {name: np.array(result) for name, result in zip(self._outputs, results, strict=True)}
+        return dict(zip(self._outputs, results, strict=True))
 
 
 def by_channel(values: np.ndarray, pictures: int, channels: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Let each technique propose candidates, time them, confirm the fastest on fresh pictures, and write it."""
 
-import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from msgspec import structs
 from fmx.core.card import Precision, Target, Task
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath, claim, write_atomically
-from fmx.core.machine import is_arm, usable_cpus
+from fmx.core.machine import is_arm, release_memory, usable_cpus
 from fmx.core.progress import log, progress_bar, silenced
 from fmx.data.datasets import Dataset
 from fmx.data.labels import Labels
@@ -118,7 +117,7 @@ def optimize(
             for candidate in _proposals(bench, Draft(graph, plain), candidates):
                 candidates.append(candidate)
                 if len(file.content) > _HEAVY_BYTES and not candidate.stages:
-                    gc.collect()  # a graph is a cycle, so the weights of discarded ones would pile up
+                    release_memory()  # a graph is a cycle, so the weights of discarded ones would pile up
                 advance(len(candidates) <= _USUAL_CANDIDATES)
             result, chosen = conclude(candidates, bench, path)
             advance(_USUAL_CANDIDATES + 3)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from fmx.core.machine import release_memory
 from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap
 from fmx.graph.passes import stride_before_pool
@@ -43,6 +44,7 @@ class Pruner:
         self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
         self._milliseconds, self._whole = layer_milliseconds, whole or model
         self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
+        release_memory()
         self._moments = spreads(model, channels, batches, threads)
         self._rankings: dict[frozenset[Thinning], Ranking] = {}
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.probe import Probe
-from fmx.optimizer.least_squares import damped, solve
+from fmx.optimizer.least_squares import damped
 from fmx.optimizer.techniques.pruning.stages import patches
 from fmx.optimizer.techniques.pruning.survey import NOISE, Survey
 from fmx.optimizer.techniques.pruning.taps import thin
@@ -42,7 +42,9 @@ def refit(
         for name in filter(survey.samplers.__contains__, stage.layers):
             node, sampler = nodes[name], survey.samplers[name]
             source = graphs.name_of(graphs.operand(node))
-            rows = np.concatenate([sampler.take(patches(node, each[source]), n) for n, each in enumerate(frontiers)])
+            rows = np.empty((sampler.rows, graphs.weights(node)[0][0].size), np.float32)
+            for number, part in enumerate(np.split(rows, len(frontiers))):
+                part[:] = sampler.take(patches(node, frontiers[number][source]), number)
             targets = survey.targets[name].take(kept_outputs[name], axis=1).astype(np.float32)
             if skip := survey.skips.get(name):  # a branch also makes up for the errors that went round it
                 added = np.concatenate([sampler.take(each[skip], n) for n, each in enumerate(frontiers)])
@@ -68,7 +70,7 @@ def _fit(
         kept = thin(node, gram, rows.T @ targets, worth)
         rows, mean, gram = rows.take(kept, axis=1), mean[kept], gram[np.ix_(kept, kept)]
     weight, _ = graphs.weights(node)
-    inverse = solve(gram, np.eye(len(gram)))
+    inverse = np.linalg.inv(gram)
     prior = pull * weight.reshape(len(weight), -1).T
 
     # Under a Relu, any negative output is as good as another, so those targets follow the fit down.

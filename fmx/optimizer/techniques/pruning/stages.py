@@ -13,7 +13,6 @@ from fmx.graph.layer_table import rows_per_picture
 from fmx.optimizer.pictures import BATCH
 
 _ROWS_PER_UNKNOWN, _MIN_ROWS, _MAX_ROWS = 40, 8_000, 28_000  # tuned on the GoogLeNets
-_MOST_TARGETS = 14_000_000  # numbers, for one layer; a refit holds six copies
 _FRONTIER_BYTES = 300_000_000
 
 
@@ -51,12 +50,16 @@ class Sampler:
     batches: int
 
     @classmethod
-    def for_layer(cls, node: ir.Node, batches: int) -> "Sampler":
+    def for_layer(cls, node: ir.Node, batches: int, share: float = 1.0) -> "Sampler":
+        """It takes that `share` of the rows that the layer could use."""
         size = graphs.sizes(node.outputs[0])[1:] or (rows_per_picture(graphs.operand(node)),)
-        weight, _ = graphs.weights(node)
-        rows = min(np.clip(_ROWS_PER_UNKNOWN * weight[0].size, _MIN_ROWS, _MAX_ROWS), _MOST_TARGETS // len(weight))
-        per_picture = min(math.prod(size), math.ceil(rows / (batches * BATCH)))
+        rows = np.clip(_ROWS_PER_UNKNOWN * graphs.weights(node)[0][0].size, _MIN_ROWS, _MAX_ROWS)
+        per_picture = math.ceil(share * min(math.prod(size), rows / (batches * BATCH)))
         return cls(zlib.crc32(graphs.name_of(node).encode()), size, per_picture, batches)
+
+    @property
+    def rows(self) -> int:
+        return self.batches * BATCH * self.per_picture
 
     def take(self, array: np.ndarray, batch_number: int) -> np.ndarray:
         """Return one row for each sampled position of an NCHW... array, or for each sampled token."""

@@ -18,6 +18,7 @@ from fmx.optimizer.techniques.pruning.surgery import Spread
 # About the noise that INT8 activations add, as a share of a channel's variance. Weights must not amplify it.
 NOISE = 5e-4
 _MOMENT_ROWS = 24_000
+_MOST_TARGETS = 200_000_000  # numbers, for all layers together
 _HALF_RANGE = (0.01, 1000)  # of the first batch's peak, with room for later ones
 
 
@@ -32,18 +33,27 @@ class Survey:
 def survey(model: ir.Model, whole: ir.Model, batches: Sequence[np.ndarray], threads: int) -> Survey:
     """The targets come from `whole`: the same network, before any of its branches were dropped."""
     stages = plan_stages(model, len(batches))
-    samplers: dict[str, Sampler] = {}
-    skips, wanted, reordered = {}, {}, _reordered(model)
+    samplers, skips, wanted = _samplers(stages, whole, _reordered(model)), {}, {}
     for stage in stages:
-        for name in stage.layers:
-            node = whole.graph.node(name)
-            if graphs.weights(node)[0][0].size > MAX_UNKNOWNS or name in reordered:
-                continue
-            samplers[name], wanted[name] = Sampler.for_layer(node, stage.batches), node.outputs[0]
+        for name in filter(samplers.__contains__, stage.layers):
+            wanted[name] = output = whole.graph.node(name).outputs[0]
             if (skip := _skip(model.graph.node(name))) in stage.frontier:
-                skips[name], wanted[name] = skip, node.outputs[0].consumers()[0].outputs[0]
+                skips[name], wanted[name] = skip, output.consumers()[0].outputs[0]
     targets = _sampled(Probe(whole, list(wanted.values()), threads=threads), wanted, samplers, batches)
     return Survey(stages, samplers, targets, skips)
+
+
+def _samplers(stages: list[Stage], whole: ir.Model, left_out: set[str]) -> dict[str, Sampler]:
+    """Return one for each layer that can be refitted. In a wide network, they all take fewer rows."""
+    layers = {
+        whole.graph.node(name): stage.batches for stage in stages for name in stage.layers if name not in left_out
+    }
+    layers = {node: batches for node, batches in layers.items() if graphs.weights(node)[0][0].size <= MAX_UNKNOWNS}
+    total = sum(
+        Sampler.for_layer(node, batches).rows * len(graphs.weights(node)[0]) for node, batches in layers.items()
+    )
+    share = min(1, _MOST_TARGETS / max(1, total))
+    return {graphs.name_of(node): Sampler.for_layer(node, batches, share) for node, batches in layers.items()}
 
 
 def _skip(layer: ir.Node) -> str:

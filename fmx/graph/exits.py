@@ -5,17 +5,20 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.appending import Appender, as_output
+from fmx.graph.probe import Probe
 
 
 def possible_exits(model: ir.Model) -> list[ir.Value]:
     """Return the feature maps that a convolution reads, and a transformer's normalised tokens."""
     maps = [graphs.operand(node) for node in model.graph if graphs.is_op(node, "Conv")]
     tokens = [node.outputs[0] for node in model.graph if graphs.is_op(node, "LayerNormalization")]
-    maps = [each for each in maps if each.producer() and min(graphs.sizes(each), default=0) > 1]
-    return [
-        *dict.fromkeys(maps),
-        *(each for each in tokens if len(graphs.sizes(each)) == 2 and all(graphs.sizes(each))),
-    ]
+    values = [each for each in dict.fromkeys(maps) if len(graphs.sizes(each)) == 3 and each.producer()]
+    values += [each for each in tokens if len(graphs.sizes(each)) == 2]
+    if not (values := [each for each in values if min(graphs.sizes(each)) > 1]):
+        return []
+    # Some networks fold windows into the batch, which only a run shows.
+    seen = Probe(model, values)(np.zeros((1, *graphs.sizes(model.graph.inputs[0])), np.float32))
+    return [each for each in values if len(seen[graphs.name_of(each)]) == 1]
 
 
 def feature_width(value: ir.Value) -> int:

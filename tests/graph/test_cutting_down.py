@@ -103,6 +103,12 @@ def test_an_early_end_reads_the_average_and_drops_the_rest(ports, body, pooled):
         np.testing.assert_allclose(actual, pooled(run(graphs.up_to(model, value), x)[0]) @ weight.T + bias, atol=1e-5)
 
 
+def test_windows_that_are_folded_into_the_batch_are_no_place_to_end():
+    body = "w = Reshape(x, windows) v = LayerNormalization(w, s) y = Reshape(v, whole)"
+    shapes = {"windows": np.array([-1, 2, 3]), "whole": np.array([-1, 12])}
+    assert possible_exits(graph("(float[N,4,3] x) => (float[N,12] y)", body, s=(3,), **shapes)) == []
+
+
 def test_a_size_that_is_built_into_the_weights_is_declined():
     with pytest.raises(Decline):
         shrunk(exported(nn.Sequential(nn.Conv2d(3, 2, 8, 8), nn.Flatten(), nn.Linear(128, 3)))[0], (48, 48))

@@ -17,10 +17,8 @@ _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this p
 
 
 def end_early(bench: Workbench, draft: Draft) -> Proposals:
-    trials = bench.trials
-    if not bench.prune or len(trials.splits.calibration) < _PICTURES_PER_CLASS * graphs.channel_count(
-        draft.graph.graph.outputs[0]
-    ):
+    trials, classes = bench.trials, graphs.channel_count(draft.graph.graph.outputs[0])
+    if not bench.prune or len(trials.splits.calibration) < _PICTURES_PER_CLASS * classes:
         return draft
     if not (exits := _widest_exits(draft.graph, bench.layer_times(draft.candidate))):
         return draft
@@ -30,6 +28,7 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
     fits = {value: best_ridge(features, wanted) for value, features in zip(exits, parts, strict=True)}
     own, least = trials.ms(draft.candidate), min(fit.miss for fit in fits.values()) + 1e-30
     passed_on = np.clip(promised_ms(bench, draft.candidate, draft.earlier) - own, own / 2, 2 * own)
+    # An exit saves some of the first stage's own time, and its errors pass more pictures on.
     costs = {at: AFTER_PRUNING * own * exits[at] + passed_on * (fits[at].miss / least) ** _ERROR_POWER for at in exits}
     best = min(costs, key=costs.__getitem__)
     graph, layer = ended_at(draft.graph, graphs.name_of(best), fits[best].weight, fits[best].bias), best.producer()

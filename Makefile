@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint test-tools zoo install-check arm-check gpu-check benchmark
 
 demo: $(VENV)/.export
-	$(BIN)/fmx export
+	$(BIN)/fmx export --arch googlenet
 	$(BIN)/fmx infer artifacts/sample.png
 
 test: $(VENV)/.dev

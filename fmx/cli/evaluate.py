@@ -94,7 +94,8 @@ def _print_classes(result: "Evaluation") -> None:
 
 def _print_scores(result: "Evaluation", prefix: str) -> None:
     for name, share, (low, high) in result.headlines:
-        say(f"{prefix}{name} {share:.2%} (95% interval {low:.2%} to {high:.2%}) on {result.count} pictures")
+        interval = f"95% interval {low:.2%} to {high:.2%}"
+        say(f"{prefix}{name} {share:.2%} ({interval}) on {result.count} pictures of {result.data}")
     if result.calibration_error is not None:
         say(f"{prefix}Calibration error {result.calibration_error:.1%}")
     if result.unknown is not None:

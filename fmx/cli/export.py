@@ -51,7 +51,8 @@ def export(
 ) -> None:
     """Export, simplify, verify, and only then write.
 
-    CHECKPOINT may be a Hugging Face folder. With none, export artifacts/model.pth, or else the bundled GoogLeNet.
+    CHECKPOINT may be a Hugging Face folder. With none, export artifacts/model.pth; or the bundled GoogLeNet, if
+    that folder has no checkpoint.
     """
     from fmx.export.exporter import export_checkpoint
     from fmx.models.architectures import ModelSpec

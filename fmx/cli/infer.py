@@ -119,6 +119,8 @@ def _check(sources: list[Source], outputs: dict[str, Path], every: int, ray: str
     videos = list(filter(is_video, sources))
     if not sources:
         raise click.UsageError("Name a picture, a folder or a video, or pass --camera.")
+    if models := [each for each in map(str, sources) if each.endswith(".onnx") and not os.path.isdir(each)]:
+        raise click.UsageError(f"{models[0]} is a model; pass it with -m.")
     if ray and (videos or outputs.keys() - {"csv"}):
         raise click.UsageError("--ray takes pictures, and no output but --csv: not --show-input or --explain.")
     if every > 1 and not videos:

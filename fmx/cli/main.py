@@ -39,7 +39,7 @@ def run(arguments: list[str] | None = None) -> int:
         error.show()
         return 2
     except click.UsageError as error:
-        note(f"error: {error.format_message()} See {error.ctx.command_path if error.ctx else 'fmx'} --help.")
+        note(f"error: {_explained(error)}")
         return 2
     except (click.Abort, KeyboardInterrupt):
         note("interrupted")
@@ -56,6 +56,13 @@ def run(arguments: list[str] | None = None) -> int:
     except OSError as error:
         note(f"error: {f'{error.filename}: ' if error.filename else ''}{first_line(error)}")
     return 1
+
+
+def _explained(error: click.UsageError) -> str:
+    message, command = error.format_message(), error.ctx.command_path if error.ctx else "fmx"
+    if message.startswith("Got unexpected extra argument"):
+        message += ". A model goes after -m." if ".onnx" in message else "."
+    return f"{message} See {command} --help."
 
 
 def _terminate(*_: object) -> None:

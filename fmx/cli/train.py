@@ -75,7 +75,7 @@ def train(data: Path | None, settings: dict[str, Any], labels: Path | None, outp
         return
     say(f"Validation top-1 {last.validation_top1:.2%} after {last.epoch:.3g} epochs and {last.minutes:.1f} minutes")
     say(f"Wrote {result.checkpoint} and {result.curves}. Export it with:")
-    say(f"  fmx export {shlex.quote(str(result.checkpoint))}")
+    say(f"  fmx export {shlex.join(map(str, [result.checkpoint, *(['--data', data] if data else [])]))}")
 
 
 @click.command()

@@ -55,7 +55,10 @@ def load_model(path: StrPath | None, spec: ModelSpec, exported: Card | None = No
         path = DEFAULT_CHECKPOINT
         log.info(f"checkpoint {path}")
     if path is None and arch in (None, "googlenet"):
+        if arch is None and exported is None and (own := sorted(DEFAULT_CHECKPOINT.parent.glob("*.pth"))):
+            raise FmxError(f"name the checkpoint, such as {own[0]}; for the bundled GoogLeNet, pass --arch googlenet")
         path = BUNDLED_CHECKPOINT
+        log.info("checkpoint: the bundled Fashion-MNIST GoogLeNet")
     path = path if arch and user_code.is_user_code(arch) else _whole_folder(path)
     is_folder = path is not None and os.path.isdir(path)
     definitions = user_code.definitions(arch) if arch and user_code.is_user_code(arch) else nullcontext()

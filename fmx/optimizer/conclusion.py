@@ -128,7 +128,7 @@ def _advice(candidates: list[Candidate], outcome: Climb, bench: Workbench) -> li
     if plan := two_stages.quickest_of_all(bench, singles, math.inf):
         slowest, gain = trials.slowest_ms(plan), trials.ms(outcome.chosen) / trials.ms(plan)
         if slowest > bench.latency_bound and gain > WORTHWHILE:
-            advice.append(f"With --max-latency {_LEEWAY * slowest:.2f}, two stages could be {gain - 1:.0%} faster.")
+            advice.insert(0, f"With --max-latency {_LEEWAY * slowest:.2f}, two stages could be {gain - 1:.0%} faster.")
     if not bench.minutes and bench.prune and (riskier := _fastest_cut(candidates, bench)):
         ms = trials.ms(riskier)
         advice.append(

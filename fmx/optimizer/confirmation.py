@@ -33,8 +33,8 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
 
     def objection(rung: Candidate, budget: float, times: int = 1) -> str | None:
         # A lucky sample must not admit what the forecast rules out.
-        if (forecast := trials.risk(rung)) > budget:
-            return f"forecast to lose {forecast:.2f} points"
+        if reason := _forecast_objection(forecast := trials.risk(rung), budget):
+            return reason
         losses[rung] = replace(trials.loss(rung, "confirmation"), forecast=forecast)
         charge = losses[rung].on_more(times).charge
         return f"charged {charge:.2f} points" if charge > budget else None
@@ -55,6 +55,10 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
     return Climb(chosen, stopped_at, losses, verdicts, highest(2 * bench.budget), highest(bench.budget, MORE_PICTURES))
 
 
+def _forecast_objection(forecast: float, budget: float) -> str | None:
+    return f"forecast to lose {forecast:.2f} points" if forecast > budget else None
+
+
 def _ladder(candidates: list[Candidate], bench: Workbench) -> tuple[list[Candidate], dict[Candidate, str]]:
     """Return the candidates that are faster than every safer one, and why each of the others is out."""
     trials, ladder, verdicts = bench.trials, list[Candidate](), {}
@@ -63,7 +67,7 @@ def _ladder(candidates: list[Candidate], bench: Workbench) -> tuple[list[Candida
         if trials.slowest_ms(each) > bench.latency_bound:
             verdicts[each] = "no faster" if bench.max_latency is None else "past --max-latency"
         elif trials.ms(each) * _EQUALLY_FAST > record:
-            verdicts[each] = "a safer one is as fast"
+            verdicts[each] = _forecast_objection(trials.risk(each), bench.budget) or "a safer one is as fast"
         else:
             ladder.append(each)
             record = trials.ms(each)

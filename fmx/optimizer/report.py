@@ -23,6 +23,7 @@ _CHARTED_BUDGETS = 6
 
 def candidate_records(result: Optimization) -> list[dict[str, object]]:
     """Accuracy is on the choice pictures, except for `confirmed_drop` and `charged`."""
+    unchanged = result.candidates[1]
     return [
         {
             "name": each.name,
@@ -33,7 +34,7 @@ def candidate_records(result: Optimization) -> list[dict[str, object]]:
             "changed": each.choice.changed / 100,
             "expected_drop": each.expected_drop,
             "confirmed_drop": each.confirmation and _counted(each.confirmation),
-            "charged": each.confirmation and each.confirmation.charge,
+            "charged": each.confirmation.charge if each.confirmation and each is not unchanged else None,
             "verdict": each.verdict,
         }
         for each in result.candidates
@@ -56,6 +57,7 @@ def summary(result: Optimization) -> list[str]:
         speed += f", and {chosen.slowest_ms:.2f} ms for the slowest" if result.card.second_stage else ""
     lines = [
         f"Changed answers and forecasts are from {chosen.choice.images} training pictures of {result.choice_origin}.",
+        "The charge is the loss on the pictures that confirm, with an allowance for chance.",
         f"Chose {chosen.name}: {speed}.",
         f"Confirmed on {confirmed.images} pictures of {result.confirmation_origin}: {_described(confirmed)}.",
     ]

@@ -27,6 +27,10 @@ def described(
     model: ModelFile, labels: Labels | None = None, preprocessing: Recipe | None = None, task: Task | None = None
 ) -> ModelFile:
     """Return the same file with a card that makes it a usable classifier."""
+    if not model.card and model.input.name == "pixels" and model.path.with_name("card.json").exists():
+        raise FmxError(
+            f"{model.path} is part of a package, which runs without fmx; pass the file that it was made from"
+        )
     card = model.card or Card()
     if labels is not None or not card.labels:
         names = _own_labels(model) if labels is None else read_labels(labels)

@@ -65,6 +65,8 @@ class ModelFile:
         """With no path, read the last export, or else the bundled edge model."""
         if path is None:
             path = DEFAULT_MODEL if DEFAULT_MODEL.exists() else EDGE_MODEL
+        if path == DEFAULT_MODEL and not DEFAULT_MODEL.exists():
+            raise FmxError(f"model {path} does not exist; make it with fmx export, or pass another with -m")
         return cls.from_bytes(existing_file(path, "model").read_bytes(), path)
 
     @classmethod

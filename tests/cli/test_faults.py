@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import fmx
 from tests.helpers import FMX, Result, colour_folders, swatch
 
 
@@ -128,3 +129,13 @@ def test_awkward_names_get_one_line(cli, colours):
     Path("loop").symlink_to("loop")
     cli("infer", "data", "-m", colours, "--csv", "loop").assert_fails("back to itself")
     cli("infer", "data", "-m", colours, "-m", colours).assert_fails("takes one", status=2)
+
+
+def test_a_newcomers_mistakes_name_their_cure(cli, colours):
+    cli("optimize").assert_fails("fmx export")
+    cli("infer", colours, swatch("red", "a.png")).assert_fails("-m", status=2)
+    cli("serve", colours).assert_fails("after -m", status=2)
+    cli("infer", "a.png", "-m", fmx.package(colours, "app").path / "model.onnx").assert_fails("part of a package")
+    Path("artifacts").mkdir(exist_ok=True)
+    Path("artifacts/resnet18.pth").touch()
+    cli("export").assert_fails("artifacts/resnet18.pth", "--arch googlenet")

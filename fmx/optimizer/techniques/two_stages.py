@@ -105,5 +105,5 @@ def _at_each_margin(
 
 
 def _plan(first: Candidate, second: Candidate, margin: float, always: Candidate | None = None) -> Candidate:
-    name = f"{first.name}; under a lead of {margin:.2f}, {second.name}"
+    name = f"two stages: {first.name}; then {second.name}, if its lead is under {margin:.2f}"
     return Candidate(name, first.file, "fitted", stages=Stages(first, second, margin, always))

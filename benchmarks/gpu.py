@@ -1,52 +1,70 @@
-"""fmx on CUDA beside a default CUDA session, PyTorch eager and torch.compile. Every path goes from host to host."""
+"""fmx on a GPU beside a default CUDA session, PyTorch eager and torch.compile. Every path goes from host to host."""
 
 from functools import partial
 
 import onnxruntime as ort
 import torch
 
-from benchmarks import subjects
+from benchmarks import flowers, subjects
 from fmx.models.architectures import ModelSpec, load_model
 from fmx.runtime.doctor import diagnose
 from fmx.runtime.engines.devices import open_session
-from fmx.runtime.engines.session import random_batch
+from fmx.runtime.engines.session import GPU_DEVICES, random_batch
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.timing import take_turns
 
-PEER = "Default CUDA session, stock export"
+BATCHES = (1, 64)
 
 
-def with_torch(network, dtype, batch):
-    with torch.inference_mode():
-        return network(torch.from_numpy(batch).cuda().to(dtype, memory_format=torch.channels_last)).cpu()
+def models(settings):
+    """Yield each one's name, export, checkpoint and pictures."""
+    yield "googlenet", subjects.googlenet(settings), settings.checkpoint, settings.data
+    for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")) if settings.fine_tuned else ():
+        yield checkpoint.stem.partition(".")[0], flowers.export(checkpoint, settings), checkpoint, settings.flowers
 
 
 def run(settings):
-    model, runners = subjects.googlenet(settings), {}
-    for device in (
-        each.device for each in diagnose() if each.device == "cuda" or (each.works and each.device != "cpu")
-    ):
-        arguments = "optimize", "-m", model, "--data", settings.data, "--target", device
-        runners[f"fmx, {device}"] = open_session(
-            ModelFile.read(subjects.built(model.with_suffix(f".{device}.onnx"), *arguments)), device
-        ).run
+    devices = [each.device for each in diagnose() if each.works and each.device in GPU_DEVICES] or ["cuda"]
+    # fmx captures no CUDA graph once PyTorch has used the GPU, so all of its sessions come first.
+    ours = {name: {each: warm(model, data, each) for each in devices} for name, model, _, data in models(settings)}
+    rows = []
+    for name, model, checkpoint, _ in models(settings):
+        theirs = peers(model, checkpoint)
+        for size in BATCHES:
+            batch = random_batch(ModelFile.read(model), size)
+            timings = take_turns({key: partial(call, batch) for key, call in (ours[name] | theirs).items()}, 1)
+            best = min(timings[key].p50_ms for key in theirs)
+            row = {key: f"{timings[key].p50_ms:.2f} ms" for key in theirs}
+            row |= {
+                f"fmx, {key}": f"{timings[key].p50_ms:.2f} ms, {best / timings[key].p50_ms:.2f}x" for key in devices
+            }
+            rows.append({"Model": name, "Batch": size, **row})
+    return rows
 
-    module, card, *_ = load_model(settings.checkpoint, ModelSpec())
-    stock = subjects.stock(module, card.preprocessing.shape, settings.work / "stock.onnx")
+
+def warm(model, data, device):
+    file = ModelFile.read(subjects.optimized(model, data, device))
+    session = open_session(file, device)
+    for size in BATCHES:
+        session.run(random_batch(file, size))
+    return session.run
+
+
+def peers(model, checkpoint):
+    module, card, *_ = load_model(checkpoint, ModelSpec(), ModelFile.read(model).card)
+    stock = subjects.stock(module, card.preprocessing.shape, model.with_suffix(".stock.onnx"))
     default = ort.InferenceSession(stock, providers=["CUDAExecutionProvider"])
     assert default.get_providers()[0] == "CUDAExecutionProvider"
-    runners[PEER] = lambda batch: default.run(None, {"input": batch})
     torch.backends.cudnn.benchmark = True
+    torch.compiler.reset()  # it stops compiling after a few modules
     module = module.cuda().to(torch.half, memory_format=torch.channels_last)
-    runners["PyTorch eager, FP16"] = partial(with_torch, module, torch.half)
-    runners["`torch.compile`, FP16"] = partial(
-        with_torch, torch.compile(module, mode="max-autotune", dynamic=False), torch.half
-    )
+    return {
+        "Default CUDA session": lambda batch: default.run(None, {"input": batch}),
+        "PyTorch, FP16": partial(with_torch, module),
+        "`torch.compile`, FP16": partial(with_torch, torch.compile(module, mode="max-autotune", dynamic=False)),
+    }
 
-    rows = {name: {"Path": name} for name in runners}
-    for size in (1, 256):
-        batch = random_batch(ModelFile.read(model), size)
-        timings = take_turns({name: partial(runner, batch) for name, runner in runners.items()}, 3)
-        for name, timing in timings.items():
-            rows[name][f"Batch {size}"] = f"{timing.p50_ms:.2f} ms ({timings[PEER].p50_ms / timing.p50_ms:.2f}x)"
-    return list(rows.values())
+
+def with_torch(network, batch):
+    with torch.inference_mode():
+        return network(torch.from_numpy(batch).cuda().to(torch.half, memory_format=torch.channels_last)).cpu()

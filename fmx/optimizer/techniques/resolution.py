@@ -36,7 +36,10 @@ def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
         centre = None if recipe.garment else scaled_size(draft.graph, _CENTRE)  # a garment reaches the edges
         if centre:
             yield (centred := tried(sizes[0], centre))
-            centre = centre if bench.trials.risk(centred) < bench.trials.risk(whole) else None
+            # They are as fast as each other, whatever the clock says.
+            riskier = max(centred, whole, key=bench.trials.risk)
+            centre = None if riskier is centred else centre
+            del drafts[next(each for each in drafts if each.candidate is riskier)]
         for size in sizes[1:]:
             best = drafts[most_promising(bench, list(drafts), AFTER_EVERY_CUT)]
             if abs(ladder.index(size) - ladder.index(best)) == 1 or (best == recipe.size and size > sizes[0]):

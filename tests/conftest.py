@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import fmx  # first, so that telemetry is off before any library loads
 from fmx.data.labels import FASHION_MNIST
+from fmx.optimizer.trials import Trials
 from tests import helpers, shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -23,6 +24,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    def use(milliseconds):
+        monkeypatch.setattr(
+            Trials, "time", lambda _, candidates, seconds: {each: milliseconds(each.file) for each in candidates}
+        )
+
+    use(helpers.arithmetic)
+    return use
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from fmx.data.data_folders import SAMPLE, open_dataset
 from fmx.graph import graphs
 from fmx.graph.packing import pack
 from fmx.graph.probe import Probe
+from fmx.runtime.stages import SECOND_STAGE
 
 ROOT = Path(__file__).parent.parent
 FMX = [sys.executable, "-m", "fmx"]
@@ -153,3 +154,13 @@ def fitted_small_network():
         nn.functional.cross_entropy(network(images[rows, None] / 255), labels[rows]).backward()
         optimizer.step()
     return network.eval()
+
+
+def arithmetic(file, int8_cost=0.4):
+    """Stands in for time, since a test must not depend on the clock."""
+    card, weight = file.card, 1 if file.card.precision == "fp32" else int8_cost
+    share = card.second_stage.share if card.second_stage else 0
+    return (
+        0.01
+        + weight * sum(each.flops * (share if each.name.startswith(SECOND_STAGE) else 1) for each in file.layers) / 1e6
+    )

@@ -10,16 +10,20 @@ import torch
 from torch import nn
 
 import fmx
-from fmx.data.data_folders import SAMPLE
+from fmx.data.data_folders import SAMPLE, open_dataset
 from fmx.export.parity import compare
 from fmx.graph import graphs
+from fmx.optimizer.candidates import Candidate
+from fmx.optimizer.pictures import Splits
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import two_stages
+from fmx.optimizer.trials import Trials
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
-from tests.helpers import COLOURS, colour_folders, colour_graph, noisy_sample, save_idx
-from tests.optimizer.conftest import arithmetic
+from tests.helpers import COLOURS, arithmetic, colour_folders, colour_graph, noisy_sample, save_idx
+
+REAL_CLOCK = Trials.time
 
 
 @pytest.fixture
@@ -67,6 +71,15 @@ def test_two_stages_keep_the_budget_where_the_first_alone_would_not(shapes_model
 
     loose = fmx.optimize(original, data, "loose.onnx", max_drop=50, one_stage=True)
     assert loose.card.second_stage is None and loss(original, "loose.onnx") > 1
+
+
+def test_two_stages_are_timed_on_real_pictures(shapes_files, shapes_data, monkeypatch):
+    one, two = (Candidate(form, ModelFile.read(shapes_files[form]), "fitted") for form in ("int8", "two stages"))
+    pictures = open_dataset(shapes_data, "train").select(slice(4))
+    clock = iter([0.001, 0.001, 0.001, 0.005] * 10_000)
+    monkeypatch.setattr("fmx.optimizer.trials.timeit", lambda call, number: next(clock))
+    times = REAL_CLOCK(Trials(one, Splits(*[pictures] * 4, True), "cpu", True, 1), [one, two], 0.001)
+    assert times[two] == pytest.approx(2) and times[one] > 0
 
 
 def biased(name, shift):

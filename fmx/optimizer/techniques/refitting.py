@@ -18,9 +18,8 @@ def finished(bench: Workbench, draft: Draft, faithful: bool = False) -> Draft:
     """A `faithful` draft is so near the original that rounding matters, and a refit does not."""
     graph, steps = draft.graph, list[str]()
     if draft.int8:
-        graph, steps = Quantizer(bench, graph, draft.int8.merge, hasty=not (bench.one_stage or faithful)).quantized(
-            draft.int8
-        )
+        quantizer = Quantizer(bench, graph, draft.int8.merge, hasty=not (bench.one_stage or faithful))
+        graph, steps = quantizer.quantized(draft.int8)
 
     if not faithful:
         graph = _with_refitted_classifier(bench, graph, bench.wanted(draft))

@@ -48,8 +48,7 @@ def run(settings):
     rows = []
     for name, model in exports(settings):
         with patch.object(search, "conclude", wraps=search.conclude) as conclude:
-            target = "openvino" if name == "mobilenetv3_large_100" else "cpu"
-            search.optimize(model, settings.flowers, settings.work / "budget.onnx", target=target)
+            search.optimize(model, settings.flowers, settings.work / "budget.onnx")
         rows.append({"Model": name, **over_seeds(*conclude.call_args.args[:2])})
     return rows
 

@@ -15,7 +15,7 @@ from fmx.runtime.model_file import ModelFile
 # By default, none.
 OPTIONS = {
     "resnet18": ["", "--minutes 10 --max-drop 1"],
-    "mobilenetv3_large_100": ["--target openvino"],
+    "mobilenetv3_large_100": ["", "--target openvino", "--minutes 10 --max-drop 1"],
 }
 
 
@@ -24,13 +24,17 @@ def export(checkpoint, settings):
     return subjects.built(settings.work / f"flowers-{checkpoint.stem.partition('.')[0]}.onnx", *arguments)
 
 
+def checkpoints(settings):
+    return {each.stem.partition(".")[0]: each for each in sorted(settings.fine_tuned.glob("*.safetensors"))}
+
+
 def exports(settings):
-    for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")):
-        yield checkpoint.stem.partition(".")[0], export(checkpoint, settings)
+    for name, checkpoint in checkpoints(settings).items():
+        yield name, export(checkpoint, settings)
 
 
 def fast_resnet(settings):
-    return optimized(export(next(settings.fine_tuned.glob("resnet18.*")), settings), "", settings.flowers)[0]
+    return optimized(export(checkpoints(settings)["resnet18"], settings), "", settings.flowers)[0]
 
 
 def full_hd(settings, count):

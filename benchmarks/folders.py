@@ -9,12 +9,14 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import fmx
-from benchmarks.engines import Fmx, mean_milliseconds, timed_pictures
+from benchmarks.engines import Fmx, timed_pictures
 from benchmarks.flowers import fast_resnet
 from fmx.core.machine import usable_cpus
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import EDGE_MODEL
 from fmx.runtime.timing import take_turns
+
+BARE_BATCH = 64
 
 
 def small_pngs(settings, count):
@@ -84,6 +86,11 @@ def with_fmx(folder, model):
         pass
 
 
+def bare(way, batches):
+    for batch in batches:
+        way(batch)
+
+
 def run(settings):
     flowers = settings.flowers / "test"
     cases = (
@@ -102,17 +109,19 @@ def run(settings):
         engine = Fmx(model)
         recipe = engine.file.card.preprocessing
         peer = partial(data_loader, folder, model, recipe, usable_cpus(), usable_cpus())
-        timings = take_turns({"fmx": partial(with_fmx, folder, model), "peer": peer}, 0.01)
-        rates = {key: 1000 * count / timing.p50_ms for key, timing in timings.items()}
         pictures = timed_pictures(settings.flowers if folder == flowers else settings.data, recipe)
-        bare = 1000 / mean_milliseconds({"bare": engine}, {"bare": pictures}, 64)["bare"]
+        batches = np.split(pictures, len(pictures) // BARE_BATCH)
+        ways = [partial(bare, way, batches) for way in engine.ways(batches[0].shape)]
+        timings = take_turns({"fmx": partial(with_fmx, folder, model), "peer": peer, **dict(enumerate(ways))}, 1)
+        rates = {key: 1000 * count / timings[key].typical_ms for key in ("fmx", "peer")}
+        best_bare = 1000 * len(pictures) / min(timings[number].typical_ms for number in range(len(ways)))
         rows.append(
             {
                 "Folder": title,
                 "Model": name,
                 "fmx, images/s": f"{rates['fmx']:,.0f}",
                 "Against the DataLoader": f"{rates['fmx'] / rates['peer']:.2f}x",
-                "Of the bare model's rate": f"{rates['fmx'] / bare:.0%}",
+                "Of the bare model's rate": f"{rates['fmx'] / best_bare:.0%}",
             }
         )
     return rows

@@ -19,8 +19,8 @@ BATCHES = (1, 64)
 def models(settings):
     """Yield each one's name, export, checkpoint and pictures."""
     yield "googlenet", subjects.googlenet(settings), settings.checkpoint, settings.data
-    for checkpoint in sorted(settings.fine_tuned.glob("*.safetensors")) if settings.fine_tuned else ():
-        yield checkpoint.stem.partition(".")[0], flowers.export(checkpoint, settings), checkpoint, settings.flowers
+    for name, checkpoint in flowers.checkpoints(settings).items() if settings.fine_tuned else ():
+        yield name, flowers.export(checkpoint, settings), checkpoint, settings.flowers
 
 
 def run(settings):

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from fmx.core.errors import FmxError
 from fmx.core.files import StrPath
@@ -14,14 +15,18 @@ WHOLE_TABLES = ("labels.csv", "metadata.csv", "_classes.csv")
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN")
 
 
+class FoundFiles(chain[str]):
+    """Paths of files that stay as they are, so none has to be read before the next is asked for."""
+
+
 def find_images(paths: StrPath | Iterable[StrPath]) -> Iterator[str]:
     """Yield named files as they are, and the pictures under named folders in sorted order."""
-    for each in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.fspath(each)
-        if os.path.isdir(path):
-            yield from _walk(path, frozenset())
-        else:
-            yield path
+    named = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return (FoundFiles if isinstance(named, Sequence) else chain).from_iterable(map(_pictures_at, named))
+
+
+def _pictures_at(path: StrPath) -> Iterable[str]:
+    return _walk(os.fspath(path), frozenset()) if os.path.isdir(path) else [os.fspath(path)]
 
 
 def check_not_data(path: StrPath) -> None:

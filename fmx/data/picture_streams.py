@@ -12,6 +12,7 @@ from PIL import Image
 
 from fmx.core.card import Order, check_choice
 from fmx.core.errors import FmxError, ImageError
+from fmx.data.folders import FoundFiles
 from fmx.data.images import Picture, as_pixels
 
 _BATCH_BYTES = 4 * 2**20  # of copies; a few batches are in flight for each core
@@ -33,7 +34,7 @@ def take_pictures(images: Any, channels: int, order: Order = "rgb") -> Iterator[
         images = np.asarray(images)
     if _is_one_picture(images, channels):
         images = [images]
-    is_stored = isinstance(images, Sequence | np.ndarray)
+    is_stored = isinstance(images, Sequence | np.ndarray | FoundFiles)
     pictures = (Taken(picture, picture) for picture in images) if is_stored else _from_iterator(iter(images))
     return map(_from_bgr, pictures) if order == "bgr" else pictures
 

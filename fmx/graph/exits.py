@@ -14,11 +14,23 @@ def possible_exits(model: ir.Model) -> list[ir.Value]:
     tokens = [node.outputs[0] for node in model.graph if graphs.is_op(node, "LayerNormalization")]
     values = [each for each in dict.fromkeys(maps) if len(graphs.sizes(each)) == 3 and each.producer()]
     values += [each for each in tokens if len(graphs.sizes(each)) == 2]
+    # What an INT8 layer reads is a float in name only.
+    values = [each for each in values if not graphs.is_op(each.producer(), "DequantizeLinear")]
     if not (values := [each for each in values if min(graphs.sizes(each)) > 1]):
         return []
     # Some networks fold windows into the batch, which only a run shows.
     seen = Probe(model, values)(np.zeros((1, *graphs.sizes(model.graph.inputs[0])), np.float32))
     return [each for each in values if len(seen[graphs.name_of(each)]) == 1]
+
+
+def shared_values(ended: ir.Model, whole: ir.Model) -> list[str]:
+    """Return the names of the values from which a network can go on, once it has run as far as `ended` does."""
+    computed, exits = ir.convenience.create_value_mapping(ended.graph), possible_exits(whole)
+    # A transformer's residual stream is what was normalised.
+    streams = [
+        graphs.operand(node) for each in exits if (node := each.producer()) and node.op_type == "LayerNormalization"
+    ]
+    return [name for name in dict.fromkeys(map(graphs.name_of, exits + streams)) if name in computed]
 
 
 def feature_width(value: ir.Value) -> int:

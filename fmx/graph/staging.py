@@ -1,5 +1,7 @@
 """Joining two networks into one graph of standard operators, in which the second sees only the first's close calls."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -10,13 +12,23 @@ from fmx.runtime.scoring import Scoring
 from fmx.runtime.stages import MARGIN_NAME, SECOND_STAGE
 
 
-def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring, whole_batch: bool = False) -> ir.Model:
+def staged(
+    first: ir.Model,
+    second: ir.Model,
+    margin: float,
+    scoring: Scoring,
+    whole_batch: bool = False,
+    shared: Collection[str] = (),
+) -> ir.Model:
     """Both give logits from the same input. A picture goes on if the first's answer leads by less than `margin`.
 
     With `whole_batch`, the second runs on all of a batch with a close call, so that no shape depends on the pictures.
+    `shared` names values with a row for each picture that both compute alike: the second takes them from the first.
     """
-    model, later = first.clone(), second.clone()
-    graph, source, quick = model.graph, model.graph.inputs[0], model.graph.outputs[0]
+    model, later = first.clone(), _starting_from(second, shared)
+    graph, quick, values = model.graph, model.graph.outputs[0], ir.convenience.create_value_mapping(model.graph)
+    sources = [graph.inputs[0], *(values[name] for name in shared)]
+    taken = {each: source for each, source in zip(later.graph.inputs, sources, strict=True) if each.uses()}
     quick.name = "first_logits"
     limit = graphs.new_constant(graph, MARGIN_NAME, np.full(1, margin, np.float32))
     add = Appender(graph, "gate/")
@@ -27,12 +39,13 @@ def staged(first: ir.Model, second: ir.Model, margin: float, scoring: Scoring, w
     inside = Appender(careful, "gate/close ")
     is_close = inside("Less", leads, limit)
     if whole_batch:
-        careful.outputs.append(inside("Where", is_close, _move(later, careful, source), quick))
+        careful.outputs.append(inside("Where", is_close, _move(later, careful, taken), quick))
     else:
         rows = inside("Gather", inside("NonZero", is_close), 0)
-        pictures = inside("Gather", source, rows)
-        pictures.shape, pictures.type = ir.Shape(["close_calls", *graphs.sizes(source)]), source.type
-        answers = _move(later, careful, pictures)
+        for each, source in taken.items():
+            taken[each] = part = inside("Gather", source, rows)
+            part.shape, part.type = ir.Shape(["close_calls", *graphs.sizes(source)]), source.type
+        answers = _move(later, careful, taken)
         careful.outputs.append(inside("ScatterND", quick, inside("Unsqueeze", rows, [1]), answers))
     untouched = ir.Graph([], [], nodes=[], name="first stage alone")
     untouched.outputs.append(Appender(untouched, "gate/clear ")("Identity", quick))
@@ -110,10 +123,22 @@ def _leads(graph: ir.Graph, add: Appender, logits: ir.Value, scoring: Scoring) -
     return add("MatMul", best.outputs[0], [[1.0], [-1.0]])
 
 
-def _move(model: ir.Model, branch: ir.Graph, source: ir.Value) -> ir.Value:
+def _starting_from(model: ir.Model, names: Collection[str]) -> ir.Model:
+    """Return a copy in which those values are further inputs."""
+    model = model.clone()
+    values = ir.convenience.create_value_mapping(model.graph)
+    for name in names:
+        model.graph.inputs.append(given := ir.Value(name=f"{name}:given"))
+        values[name].replace_all_uses_with(given)
+    RemoveUnusedNodesPass()(model)
+    return model
+
+
+def _move(model: ir.Model, branch: ir.Graph, inputs: dict[ir.Value, ir.Value]) -> ir.Value:
     """Move a model's nodes and weights into a branch, where ONNX Runtime fuses them as in a graph of their own."""
     graph, output = model.graph, model.graph.outputs.pop()
-    graph.inputs[0].replace_all_uses_with(source)
+    for own, source in inputs.items():
+        own.replace_all_uses_with(source)
     nodes, weights = list(graph), list(graph.initializers.values())
     graph.remove(nodes)
     graph.initializers.clear()

@@ -18,6 +18,7 @@ class Candidate:
     departure: Departure
     graph: ir.Model | None = None  # the file's, ending at the logits
     stages: "Stages | None" = None  # makes this a plan, whose `file` is only that of its first stage
+    start_of: "Candidate | None" = None  # the one that this ends early, and that can go on from where it stops
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Stages:
     second: Candidate
     margin: float
     always: Candidate | None = None  # their file, made to pass every picture on, if it has been built to be timed
+
+    @property
+    def is_one_network(self) -> bool:
+        return self.first.start_of is self.second
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
         raise FmxError("the finished file does not answer as its parts do; pass --one-stage or another --target")
     if plan.stages:
-        trials.retime([final])
+        trials.retime([final], seconds=3)  # so that its yardstick's turns are as long as its passes
     if plan is candidates[0]:
         log.warning(
             f"nothing else is confirmed within {bench.budget:g} points on {confirmed.images} pictures; keeping FP32"
@@ -52,13 +52,15 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
         log.warning(f"{bench.card.labels[hit[0]]!r} bears most of the loss: {hit[1]:.1f} points of its own")
 
     def judged(each: Candidate) -> Judged:
+        loss = confirmed if each is plan else outcome.losses.get(each)
         return Judged(
             name=each.name,
             ms=trials.ms(final if each is plan else each) if trials.is_target else None,
             slowest_ms=trials.slowest_ms(each) if trials.is_target else None,
             choice=trials.loss(each, "choice"),
             expected_drop=trials.risk(each),
-            confirmation=confirmed if each is plan else outcome.losses.get(each),
+            confirmation=loss,
+            charge=None if loss is None else 0.0 if each.departure == "none" else loss.charge,
             verdict=outcome.verdicts.get(each, ""),
         )
 
@@ -74,7 +76,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
         "top1_after": confirmed.top1,
         "changed_answers": confirmed.changed,
         "loss_interval": confirmed.interval,
-        "charged": 0.0 if plan is candidates[0] else confirmed.charge,
+        "charged": rows[plan].charge,
         "test": test and {"images": test.images, "top1_before": test.original_top1, "top1_after": test.top1},
         "ms_before": rows[trials.original].ms,
         "ms_after": rows[plan].ms,

@@ -23,7 +23,6 @@ _CHARTED_BUDGETS = 6
 
 def candidate_records(result: Optimization) -> list[dict[str, object]]:
     """Accuracy is on the choice pictures, except for `confirmed_drop` and `charged`."""
-    unchanged = result.candidates[1]
     return [
         {
             "name": each.name,
@@ -34,7 +33,7 @@ def candidate_records(result: Optimization) -> list[dict[str, object]]:
             "changed": each.choice.changed / 100,
             "expected_drop": each.expected_drop,
             "confirmed_drop": each.confirmation and _counted(each.confirmation),
-            "charged": each.confirmation.charge if each.confirmation and each is not unchanged else None,
+            "charged": each.charge,
             "verdict": each.verdict,
         }
         for each in result.candidates

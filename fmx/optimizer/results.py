@@ -15,6 +15,7 @@ class Judged:
     choice: Loss
     expected_drop: float  # forecast from the choice pictures
     confirmation: Loss | None
+    charge: float | None  # to the budget; None if it was not tried on the pictures that confirm
     verdict: str
 
 

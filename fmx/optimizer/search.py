@@ -55,6 +55,7 @@ _ON_A_CPU = (
     blocks.drop_blocks,
     strengths.prune,
     training.train,
+    early_exit.answer_midway,
     two_stages.plans,
 )
 

@@ -86,14 +86,16 @@ class Trials:
 
     def slowest_ms(self, candidate: Candidate) -> float:
         stages = candidate.stages
-        if stages and stages.always:
+        if stages is None:
+            return self.ms(candidate)
+        if stages.always:
             return self.ms(stages.always)
-        return self.ms(stages.first) + _GATE_MS + self.ms(stages.second) if stages else self.ms(candidate)
+        return (0 if stages.is_one_network else self.ms(stages.first)) + _GATE_MS + self.ms(stages.second)
 
-    def retime(self, candidates: Sequence[Candidate]) -> None:
+    def retime(self, candidates: Sequence[Candidate], seconds: float = 0.5) -> None:
         """A machine's speed drifts. So these are timed beside one that was timed before, and scaled as it was."""
         yardstick = min((each for each in self._ms if each.departure != "fitted"), key=self.ms, default=None)
-        times = self.time(list(dict.fromkeys(filter(None, [yardstick, *candidates]))), seconds=0.5)
+        times = self.time(list(dict.fromkeys(filter(None, [yardstick, *candidates]))), seconds)
         drift = times[yardstick] / self._ms[yardstick] if yardstick else 1.0
         self._ms |= {each: ms / drift for each, ms in times.items()}
 

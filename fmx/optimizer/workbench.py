@@ -59,6 +59,11 @@ class Workbench:
             name, pack(with_activation(graph, card), card, self.trials.original.file.path), departure, graph
         )
 
+    def steps_of(self, candidate: Candidate) -> tuple[str, ...]:
+        """Return those that this search added."""
+        assert candidate.file.card is not None
+        return candidate.file.card.steps[len(self.card.steps) :]
+
     def forecast(self, candidate: Candidate) -> float:
         """Predict what the confirmation will charge, from the choice pictures."""
         trials = self.trials
@@ -75,11 +80,9 @@ class Workbench:
         logits = self.trials.logits(self.teacher(draft), "calibration")
         return logits[:, -graphs.channel_count(draft.graph.graph.outputs[0]) :]  # one score is the second's logit
 
-    def outputs(self, graph: ir.Model, count: int | None = None) -> np.ndarray:
-        """Run a graph on the first `count` calibration pictures."""
+    def outputs(self, graph: ir.Model, pictures: Dataset) -> np.ndarray:
         trials = self.trials
-        file = pack(graph, self.card, trials.original.file.path)
-        return trials.run(file, trials.splits.calibration.select(slice(count)), trials.device)
+        return trials.run(pack(graph, self.card, trials.original.file.path), pictures, trials.device)
 
     def layer_times(self, candidate: Candidate) -> dict[str, float]:
         """Return each layer's milliseconds. One thread's are the steadiest."""

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import cycle
-from statistics import geometric_mean
 from typing import TypeVar
 
 import numpy as np
@@ -34,7 +33,7 @@ class Timing:
     @property
     def typical_ms(self) -> float:
         """Every turn counts alike. A percentile would follow the few in which a shared machine happened to be quiet."""
-        return 1000 * geometric_mean(np.median(turn) for turn in self.turns)
+        return 1000 * float(np.exp(np.log([np.median(turn) for turn in self.turns]).mean()))
 
     @property
     def calls_per_second(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
-from fmx.core.errors import FmxError, some
+from fmx.core.errors import FmxError, ImageError, some
 from fmx.server.board import Board
 from fmx.server.endpoints import Endpoints, Request, Response, json_response
 from fmx.server.inference_protocol import HEADER_LENGTH
@@ -28,6 +28,7 @@ _PREFLIGHT = (
     ("access-control-max-age", "600"),
 )
 _CHUNK_BYTES = 256 * 1024
+_CURL_HINT = "; curl's -d alters a file, and --data-binary @FILE does not"
 
 
 class _Route(NamedTuple):
@@ -87,7 +88,8 @@ class App:
         except FmxError as error:
             refusal = as_refusal(error)
             error.__traceback__ = None  # it would hold the body in a cycle, until the next collection
-            return _error(refusal.status, str(refusal))
+            is_from_curl = type(error) is ImageError and scope.headers.get("user-agent", "").startswith("curl/")
+            return _error(refusal.status, str(refusal) + (_CURL_HINT if is_from_curl else ""))
         except Exception:
             traceback.print_exc()
             return _error(500, "the server failed; its log has the cause")

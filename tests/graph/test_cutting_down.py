@@ -9,7 +9,8 @@ from torch import nn
 import fmx
 from fmx.core.card import Card, Preprocessing, SecondStage
 from fmx.graph import graphs
-from fmx.graph.exits import ended_at, feature_width, possible_exits
+from fmx.graph.exits import ended_at, feature_width, possible_exits, shared_values
+from fmx.graph.layer_table import total_flops
 from fmx.graph.packing import pack
 from fmx.graph.passes import pointwise_as_linear
 from fmx.graph.passes.runner import Decline, run_pass
@@ -137,6 +138,23 @@ def test_only_close_calls_reach_the_second_stage(classes, task, device, whole_ba
         np.testing.assert_allclose(
             session.run(batch[rows]), np.where(is_close[:, None], careful, quick)[rows], atol=1e-5
         )
+
+
+@pytest.mark.parametrize(("device", "whole_batch"), [("cpu", False), ("openvino", True)])
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
+def test_a_second_stage_goes_on_from_where_the_first_stops(name, device, whole_batch):
+    torch.manual_seed(0)
+    size = {"img_size": 64} if name == "test_vit" else {}
+    (whole, card), rng = exported(timm.create_model(name, num_classes=4, **size).eval()), np.random.default_rng(0)
+    exits, batch = possible_exits(whole), X.numpy() * np.arange(1, 5, dtype=np.float32)[:, None, None, None]
+    for value in exits[len(exits) // 2 :][:2]:
+        first = ended_at(whole, value.name, rng.normal(size=(4, feature_width(value))), np.zeros(4))
+        quick = run(first, batch)[0]
+        margin = float(np.median(leads := Scoring().margins(quick)))
+        both = pack(staged(first, whole, margin, Scoring(), whole_batch, shared_values(first, whole)), card, "m.onnx")
+        expected = np.where(leads[:, None] < margin, run(whole, batch)[0], quick)
+        np.testing.assert_allclose(open_session(both, device, exact=True).run(batch), expected, rtol=1e-3, atol=1e-4)
+        assert sum(layer.flops for layer in both.layers) < 1.02 * total_flops(whole)
 
 
 def test_stand_ins_go_on_as_often_as_real_pictures_did():

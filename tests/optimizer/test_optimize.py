@@ -1,6 +1,7 @@
 """The search's decisions, on pictures that are drawn afresh for each purpose."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,7 +18,11 @@ from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.pictures import Splits
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import two_stages
+from fmx.optimizer.techniques.early_exit import end_early
+from fmx.optimizer.techniques.pruning.strengths import _harmless_speedup
+from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.trials import Trials
+from fmx.optimizer.workbench import Workbench
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
@@ -111,6 +116,56 @@ def test_two_stages_that_the_slowest_picture_rules_out_are_offered(shapes_model,
     freed = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=float(offer.rstrip(",")))
     assert bounded.card.second_stage is None and freed.card.second_stage
     assert not any("--max-latency" in line for line in freed.advice)
+
+
+def test_a_pair_that_overruns_the_bound_once_joined_gives_way_to_another(shapes_model, data, clock, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("near", 1), biased("far", 3), two_stages.plans])
+    apart = {"second": 8, "near": 1.9, "far": 1}
+
+    def milliseconds(file):
+        if file.card.second_stage:
+            return apart["near" if "near" in file.card.steps[-2] else "far"] + 8.5
+        return apart.get(file.card.steps[-1], 10)
+
+    clock(milliseconds)
+    chosen = fmx.optimize(shapes_model[1], data, "o.onnx").chosen
+    assert chosen.name.startswith("two stages: far") and chosen.slowest_ms == 9.5
+
+
+def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypatch):
+    def refitted(bench, draft):
+        skewed = next(biased("skewed", 3)(bench, draft))
+        yield skewed
+        yield finished(bench, draft.changed(skewed.graph, name="refitted")).candidate
+        return draft
+
+    monkeypatch.setitem(TECHNIQUES, "cpu", [refitted])
+    *_, skewed, mended = fmx.optimize(shapes_model[1], data, "o.onnx").candidates
+    assert skewed.choice.changed > 5 and mended.choice.changed == 0
+
+
+def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
+    bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(risk=float))
+    drafts = {speedup: SimpleNamespace(candidate=risk) for speedup, risk in {1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}.items()}
+    assert _harmless_speedup(bench, drafts) == pytest.approx(3.5)
+
+
+@pytest.fixture
+def padded(shapes_model, monkeypatch):
+    """The shapes network, with three more layers that change nothing."""
+    module, idle = shapes_model[0], [nn.Conv2d(64, 64, 3, padding=1, bias=False) for _ in range(3)]
+    for layer in idle:
+        nn.init.dirac_(layer.weight)
+    network = nn.Sequential(*module[:12], *(each for layer in idle for each in (layer, nn.ReLU())), *module[12:])
+    monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
+    return fmx.export_model(network, "padded.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
+
+
+def test_a_network_ends_early_where_its_last_layers_add_nothing(padded, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [end_early])
+    result = fmx.optimize(padded, data, "o.onnx")
+    assert [each.op for each in ModelFile.read("o.onnx").layers].count("Conv") == 4
+    assert result.test.changed < 0.2
 
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):

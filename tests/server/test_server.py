@@ -94,6 +94,12 @@ def test_refusals_are_json_with_the_right_status(port, path, body, headers, stat
     assert answer[0] == status and list(answer[1]) == ["error"]
 
 
+def test_curl_is_told_that_its_usual_flag_alters_a_picture(port):
+    altered = swatch("red").replace(b"\r", b"").replace(b"\n", b"")
+    assert "--data-binary" in call(port, "/predict", altered, user_agent="curl/8.5.0")[1]["error"]
+    assert "--data-binary" not in call(port, "/predict", altered)[1]["error"]
+
+
 def test_every_caller_gets_its_own_answer_among_bad_neighbours(port):
     def ask(number):
         status, answer = call(port, "/predict", b"junk" if number % 4 == 3 else swatch(COLOURS[number % 4]))

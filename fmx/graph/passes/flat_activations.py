@@ -15,19 +15,23 @@ def rewrite(node: ir.Node) -> bool:
     if not graphs.is_op(node, "Reshape") or not graphs.is_op(graphs.operand(node).producer(), "Gemm"):
         return False
     rows, unfolded = graphs.operand(node), node.outputs[0]
-    activation = elementwise_after(unfolded)
-    inside = [unfolded, *(each.outputs[0] for each in activation)]
-    exits = {reader for value in inside for reader in value.consumers()} - set(activation)
-    if not activation or len(exits) != 1 or any(value.is_graph_output() for value in inside):
-        return False
-    folding = exits.pop()
-    if not graphs.is_op(folding, "Reshape") or graphs.sizes(folding.outputs[0]) != graphs.sizes(rows):
+    folding, inside = reader_after_activation(unfolded)
+    if folding is None or folding.op_type != "Reshape" or graphs.sizes(folding.outputs[0]) != graphs.sizes(rows):
         return False
     unfolded.replace_all_uses_with(rows)
     folding.outputs[0].replace_all_uses_with(graphs.operand(folding))
     for value in inside[1:]:
         value.shape = rows.shape
     return True
+
+
+def reader_after_activation(source: ir.Value) -> tuple[ir.Node | None, list[ir.Value]]:
+    """Return the one node that reads an activation of `source`, if nothing else does, and the values up to it."""
+    activation = elementwise_after(source)
+    inside = [source, *(each.outputs[0] for each in activation)]
+    readers = {reader for value in inside for reader in value.consumers()} - set(activation)
+    is_closed = activation and len(readers) == 1 and not any(value.is_graph_output() for value in inside)
+    return readers.pop() if is_closed else None, inside
 
 
 def elementwise_after(source: ir.Value) -> list[ir.Node]:

@@ -10,18 +10,17 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
-from fmx.graph.passes.flat_activations import elementwise_after
+from fmx.graph.passes.flat_activations import reader_after_activation
 
 
 def rewrite(node: ir.Node) -> bool:
     if not graphs.is_op(node, "Transpose") or graphs.attribute(node, "perm") != (0, 3, 1, 2):
         return False
     widening = graphs.sole_consumer(node.outputs[0])
-    if widening is None or not _is_pointwise(widening) or not (activation := elementwise_after(widening.outputs[0])):
+    if widening is None or not _is_pointwise(widening):
         return False
-    inside = [each.outputs[0] for each in (widening, *activation)]
-    narrowing, *others = {reader for value in inside for reader in value.consumers()} - set(activation) or {node}
-    if others or not _is_pointwise(narrowing) or any(value.is_graph_output() for value in inside):
+    narrowing, inside = reader_after_activation(widening.outputs[0])
+    if narrowing is None or not _is_pointwise(narrowing):
         return False
     height, width, channels = graphs.sizes(graphs.operand(node))
     rows = _reshaped(widening, graphs.operand(node), [-1, channels])

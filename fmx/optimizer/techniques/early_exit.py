@@ -1,45 +1,72 @@
 """An earlier end: the last layers tell a thousand classes apart, and a few can often be told apart before them."""
 
+from collections.abc import Collection
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
+from fmx.data.datasets import Dataset
 from fmx.graph import graphs
 from fmx.graph.exits import ended_at, feature_width, possible_exits, with_pooled
-from fmx.optimizer.candidates import Draft
-from fmx.optimizer.least_squares import best_ridge
+from fmx.optimizer.candidates import Candidate, Draft
+from fmx.optimizer.least_squares import Fit, best_ridge
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising, promised_ms
+from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising, promised_ms, quickest_of_all
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = np.linspace(0.5, 0.9, 9)  # of the time; one exit is weighed between each two
 _PICTURES, _PICTURES_PER_CLASS = 1024, 20
 _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this power, on five flower networks
+_FAITHFUL_SHARE = 0.9  # of the budget; the exit needs the rest
+_MIDWAY_AT_BEST = 0.65  # of the whole network's time
+_SAFE_LEAD = 2.6  # times the root of an exit's squared error; measured on MobileNetV3
 
 
 def end_early(bench: Workbench, draft: Draft) -> Proposals:
-    trials, classes = bench.trials, graphs.channel_count(draft.graph.graph.outputs[0])
-    if not bench.prune or len(trials.splits.calibration) < _PICTURES_PER_CLASS * classes:
+    if not (exits := _exits(bench, draft.graph, draft.candidate)):
         return draft
-    if not (exits := _widest_exits(draft.graph, bench.layer_times(draft.candidate))):
-        return draft
-    rows = bench.outputs(with_pooled(draft.graph, list(map(graphs.name_of, exits))), _PICTURES)
-    wanted = bench.wanted(draft)[:_PICTURES]
-    parts = np.split(rows, np.cumsum(list(map(feature_width, exits)))[:-1], axis=1)
-    fits = {value: best_ridge(features, wanted) for value, features in zip(exits, parts, strict=True)}
-    own, least = trials.ms(draft.candidate), min(fit.miss for fit in fits.values()) + 1e-30
+    fits = _fits(bench, draft, draft.graph, exits, _PICTURES)
+    own, least = bench.trials.ms(draft.candidate), min(fit.miss for fit in fits.values()) + 1e-30
     passed_on = np.clip(promised_ms(bench, draft.candidate, draft.earlier) - own, own / 2, 2 * own)
     # An exit saves some of the first stage's own time, and its errors pass more pictures on.
     costs = {at: AFTER_PRUNING * own * exits[at] + passed_on * (fits[at].miss / least) ** _ERROR_POWER for at in exits}
     best = min(costs, key=costs.__getitem__)
-    graph, layer = ended_at(draft.graph, graphs.name_of(best), fits[best].weight, fits[best].bias), best.producer()
-    assert layer is not None
-    cut = finished(bench, draft.changed(graph, f"end early (at {layer.name})", name=f"ended at {exits[best]:.0%}"))
+    graph, step = _ended(draft.graph, best, fits[best])
+    cut = finished(bench, draft.changed(graph, step, name=f"ended at {exits[best]:.0%}"))
     yield cut.candidate
     return most_promising(bench, [draft, cut], AFTER_PRUNING)
 
 
-def _widest_exits(model: ir.Model, times: dict[str, float]) -> dict[ir.Value, float]:
+def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
+    """Where no separate first stage fits in the slowest picture's time, use the start of the second: that is free."""
+    trials = bench.trials
+    faithful = [each for each in draft.earlier if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget]
+    if bench.one_stage or not faithful:
+        return draft
+    whole, rival = min(faithful, key=trials.ms), quickest_of_all(bench, draft.earlier, bench.latency_bound)
+    if rival and trials.ms(rival) < _MIDWAY_AT_BEST * trials.ms(whole):
+        return draft
+    assert whole.graph is not None and whole.file.card is not None
+    if not (exits := _exits(bench, whole.graph, whole)):
+        return draft
+    fits, costs = _fits(bench, draft, whole.graph, exits), {}
+    for at, features in _features(bench, whole.graph, exits, trials.splits.timing).items():
+        leads = trials.scoring.margins(trials.scoring.logits(features @ fits[at].weight.T + fits[at].bias))
+        costs[at] = exits[at] + (1 - exits[at]) * np.mean(leads < _SAFE_LEAD * np.sqrt(fits[at].miss))
+    best = min(costs, key=costs.__getitem__)
+    graph, step = _ended(whole.graph, best, fits[best])
+    name, steps = f"{whole.name}, up to {exits[best]:.0%}", [*bench.steps_of(whole), step]
+    yield replace(bench.candidate(name, graph, whole.file.card.precision, steps, "fitted"), start_of=whole)
+    return draft
+
+
+def _exits(bench: Workbench, model: ir.Model, built: Candidate) -> dict[ir.Value, float]:
     """Return a few values, each with the share of the time that is spent by then."""
+    classes = graphs.channel_count(model.graph.outputs[0])
+    if not bench.prune or len(bench.trials.splits.calibration) < _PICTURES_PER_CLASS * classes:
+        return {}
+    times = bench.layer_times(built)
     spent = np.cumsum([times.get(graphs.name_of(node), 0) for node in model.graph])
     shares = {node.outputs[0]: float(each / spent[-1]) for node, each in zip(model.graph, spent, strict=True)}
     widest = {}
@@ -47,3 +74,24 @@ def _widest_exits(model: ir.Model, times: dict[str, float]) -> dict[ir.Value, fl
         if _SHARES[0] < shares[value] <= _SHARES[-1]:
             widest[np.searchsorted(_SHARES, shares[value])] = value
     return {value: shares[value] for value in widest.values()}
+
+
+def _features(
+    bench: Workbench, model: ir.Model, exits: Collection[ir.Value], pictures: Dataset
+) -> dict[ir.Value, np.ndarray]:
+    rows = bench.outputs(with_pooled(model, list(map(graphs.name_of, exits))), pictures)
+    return dict(zip(exits, np.split(rows, np.cumsum(list(map(feature_width, exits)))[:-1], axis=1), strict=True))
+
+
+def _fits(
+    bench: Workbench, draft: Draft, model: ir.Model, exits: Collection[ir.Value], count: int | None = None
+) -> dict[ir.Value, Fit]:
+    pictures, wanted = bench.trials.splits.calibration.select(slice(count)), bench.wanted(draft)[:count]
+    return {at: best_ridge(rows, wanted) for at, rows in _features(bench, model, exits, pictures).items()}
+
+
+def _ended(model: ir.Model, at: ir.Value, fit: Fit) -> tuple[ir.Model, str]:
+    """Return the graph, and the step for its card."""
+    layer = at.producer()
+    assert layer is not None
+    return ended_at(model, graphs.name_of(at), fit.weight, fit.bias), f"end early (at {layer.name})"

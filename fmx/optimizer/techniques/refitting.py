@@ -34,7 +34,8 @@ def _with_refitted_classifier(bench: Workbench, model: ir.Model, wanted: np.ndar
     """A picture gives a convolution many rows to fit, but the last layer only one, so it gains from more pictures."""
     model = model.clone()
     if (node := classifier_layer(model)) and feature_count(model) <= MAX_UNKNOWNS:
-        rows, (weight, bias) = bench.outputs(graphs.up_to(model, graphs.operand(node))), graphs.weights(node)
+        rows = bench.outputs(graphs.up_to(model, graphs.operand(node)), bench.trials.splits.calibration)
+        weight, bias = graphs.weights(node)
         correction = best_ridge(rows, wanted - (rows @ weight.T + bias))
         graphs.set_weights(node, weight + correction.weight, bias + correction.bias)
     return model

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from fmx.core.card import Precision, SecondStage
+from fmx.graph.exits import shared_values
 from fmx.graph.staging import staged
 from fmx.optimizer.candidates import Candidate, Draft, Stages
 from fmx.optimizer.workbench import Proposals, Workbench
@@ -15,22 +16,27 @@ from fmx.optimizer.workbench import Proposals, Workbench
 # The shares of the pictures that go on. Each step costs a few percent of the time.
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
-_OVERRUN_POWER = 3
+_OVERRUN_POWER, _JOINING_COST = 3, 1.08
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
 AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
-    """Propose the most promising first stage, at every margin, before its best second stage and its safest."""
+    """Propose the most promising first stage, at every margin, before its best second stage and its safest.
+
+    Joined, two stages can take longer than apart. So the best pair with time to spare is proposed too.
+    """
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
     trials.retime([trials.original, *singles])
-    if (plan := quickest_of_all(bench, singles, bench.latency_bound)) and (best := plan.stages):
-        safest = min(_second_stages(bench, best.first, singles, bench.latency_bound), key=trials.risk)
-        for second in dict.fromkeys([safest, best.second]):
-            always = built(bench, _plan(best.first, second, _ANY_LEAD))
-            yield from _at_each_margin(bench, best.first, second, always)
+    pairs = []
+    for bound in (bench.latency_bound, bench.latency_bound / _JOINING_COST):
+        if (plan := quickest_of_all(bench, singles, bound)) and (best := plan.stages):
+            safest = min(_second_stages(bench, best.first, singles, bound), key=trials.risk)
+            pairs += [(best.first, safest), (best.first, best.second)]
+    for first, second in dict.fromkeys(pairs):
+        yield from _at_each_margin(bench, first, second, built(bench, _plan(first, second, _ANY_LEAD)))
     return draft
 
 
@@ -75,9 +81,11 @@ def built(bench: Workbench, plan: Candidate) -> Candidate:
     stages = plan.stages
     assert stages is not None and stages.first.graph is not None and stages.second.graph is not None
     whole_batch = bench.card.target == "openvino"  # it runs one picture at a time, and is slow on a shape that varies
-    graph = staged(stages.first.graph, stages.second.graph, stages.margin, bench.trials.scoring, whole_batch)
+    first, second = stages.first.graph, stages.second.graph
+    shared = shared_values(first, second) if stages.is_one_network else []
+    graph = staged(first, second, stages.margin, bench.trials.scoring, whole_batch, shared)
     cards = [card for each in (stages.first, stages.second) if (card := each.file.card)]
-    own = [", ".join(card.steps[len(bench.card.steps) :]) for card in cards]
+    own = [", ".join(bench.steps_of(each)) for each in (stages.first, stages.second)]
     share = 1.0 if stages.margin == _ANY_LEAD else bench.trials.passed_on(stages.first, stages.margin)
     card = structs.replace(bench.card, second_stage=SecondStage(margin=stages.margin, share=share))
     precision: Precision = "int8" if any(each.precision == "int8" for each in cards) else "fp32"
@@ -105,5 +113,6 @@ def _at_each_margin(
 
 
 def _plan(first: Candidate, second: Candidate, margin: float, always: Candidate | None = None) -> Candidate:
-    name = f"two stages: {first.name}; then {second.name}, if its lead is under {margin:.2f}"
+    rest = "the rest" if first.start_of is second else second.name
+    name = f"two stages: {first.name}; then {rest}, if its lead is under {margin:.2f}"
     return Candidate(name, first.file, "fitted", stages=Stages(first, second, margin, always))

@@ -1,6 +1,7 @@
 """Each engine's ways to run a batch, and the comparison that takes the best way of each."""
 
 import hashlib
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -12,15 +13,20 @@ from fmx.runtime.bulk_settings import Plan
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
+from fmx.runtime.stages import with_margin
 from fmx.runtime.timing import take_turns
 
 CALIBRATION_IMAGES = 300  # NNCF's default
 TIMED_IMAGES = 192
+TURN_IMAGES = 32  # a shared machine's speed can halve within a second or two
 
 
 class Fmx:
-    def __init__(self, path, device="cpu"):
+    def __init__(self, path, device="cpu", slowest=False):
+        """With `slowest`, every picture goes on to any second stage."""
         self.path, self.file, self._device = path, ModelFile.read(path), device
+        if slowest:
+            self.file = with_margin(self.file, np.inf)
 
     def ways(self, shape):
         """All cores on the whole batch, or each core on its own share."""
@@ -97,13 +103,15 @@ def mean_milliseconds(engines, pictures, size):
             way(tensor[start : start + size])
 
     ways = {
-        (name, number): partial(through, way, pictures[name])
+        (name, number): way
         for name, engine in engines.items()
         for number, way in enumerate(engine.ways((size, *pictures[name].shape[1:])))
     }
-    timings = take_turns(ways, 1.4 if size == 1 else 0.6)
-    best = {name: min(each.p50_ms for key, each in timings.items() if key[0] == name) for name in engines}
-    return {name: ms / len(pictures[name]) for name, ms in best.items()}
+    totals, step = Counter(), max(size, TURN_IMAGES)
+    for start in range(0, max(map(len, pictures.values())), step):
+        turns = {key: partial(through, way, pictures[key[0]][start : start + step]) for key, way in ways.items()}
+        totals.update({key: timing.typical_ms for key, timing in take_turns(turns, 0.2).items()})
+    return {name: min(ms for key, ms in totals.items() if key[0] == name) / len(pictures[name]) for name in engines}
 
 
 def timed_pictures(data, recipe):

@@ -1,7 +1,6 @@
 """The headline: networks that were fine-tuned on photos, through `fmx optimize`, beside OpenVINO at its best."""
 
 import json
-import time
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -70,24 +69,16 @@ def compare(model, options, settings):
     pictures = timed_pictures(settings.flowers, card.preprocessing)
     peers = {"INT8": OpenVino(model, calibration_pictures(settings.flowers, model)), "default": OpenVino(model)}
     engines = {"fmx": Fmx(path, card.target), **peers}
-    single, batched = (mean_milliseconds(engines, dict.fromkeys(engines, pictures), size) for size in (1, 16))
+    single, batched = (
+        mean_milliseconds(timed, dict.fromkeys(timed, pictures), size)
+        for timed, size in ((engines | {"slowest": Fmx(path, card.target, slowest=True)}, 1), (engines, 16))
+    )
     best, test = min(peers, key=single.get), card.measured["optimize"]["test"]
     return {
         "OpenVINO's best": f"{single[best]:.2f} ms, {best}",
         "Speed, batch 1": f"{single[best] / single['fmx']:.2f}x",
         "Speed, batch 16": f"{min(map(batched.get, peers)) / batched['fmx']:.2f}x",
-        "Slowest picture": f"{single[best] / slowest_milliseconds(Fmx(path, card.target), pictures):.2f}x",
+        "Slowest picture": f"{single[best] / single['slowest']:.2f}x",
         "Top-1": f"{test['top1_before']:.1f}% to {test['top1_after']:.1f}%",
         "Search": f"{seconds / 60:.1f} min, {megabytes / 1000:.1f} GB",
     }
-
-
-def slowest_milliseconds(engine, pictures):
-    """Each picture's median over several passes, so that the machine's own hiccups do not count."""
-    way, passes = engine.ways(pictures[:1].shape)[0], np.empty((5, len(pictures)))
-    for times in passes:
-        for number, picture in enumerate(pictures[:, None]):
-            started = time.perf_counter()
-            way(picture)
-            times[number] = time.perf_counter() - started
-    return 1000 * np.median(passes, axis=0).max()

@@ -18,7 +18,7 @@ from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.pictures import Splits
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import two_stages
-from fmx.optimizer.techniques.early_exit import end_early
+from fmx.optimizer.techniques.early_exit import answer_midway, end_early
 from fmx.optimizer.techniques.pruning.strengths import _harmless_speedup
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.trials import Trials
@@ -151,21 +151,33 @@ def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
 
 
 @pytest.fixture
-def padded(shapes_model, monkeypatch):
-    """The shapes network, with three more layers that change nothing."""
+def layers_cost_their_flops(monkeypatch):
+    monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_a_network_ends_early_where_its_last_layers_add_nothing(shapes_model, data, monkeypatch):
     module, idle = shapes_model[0], [nn.Conv2d(64, 64, 3, padding=1, bias=False) for _ in range(3)]
     for layer in idle:
         nn.init.dirac_(layer.weight)
     network = nn.Sequential(*module[:12], *(each for layer in idle for each in (layer, nn.ReLU())), *module[12:])
-    monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
-    return fmx.export_model(network, "padded.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
-
-
-def test_a_network_ends_early_where_its_last_layers_add_nothing(padded, data, monkeypatch):
+    padded = fmx.export_model(network, "padded.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
     monkeypatch.setitem(TECHNIQUES, "cpu", [end_early])
     result = fmx.optimize(padded, data, "o.onnx")
     assert [each.op for each in ModelFile.read("o.onnx").layers].count("Conv") == 4
     assert result.test.changed < 0.2
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [answer_midway, two_stages.plans])
+    # An exit that shares the work fits in this bound, and one that repeats it does not.
+    bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound)
+    assert "then the rest" in result.chosen.name and result.speedup(result.chosen) > 1.1
+    assert result.test.drop < 0.5
+    fmx.calibrate("o.onnx", data, "calibrated.onnx")
+    assert loss("o.onnx", "calibrated.onnx") == 0
 
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 import fmx
+from fmx.data.picture_streams import take_pictures
 from tests.helpers import COLOURS, colour_folders, swatch
 
 HOST = """
@@ -109,3 +110,9 @@ def test_a_mistyped_recipe_is_an_error(colours):
     for mistake in ({"resize": "short_side"}, {"order": "BGR"}, {"mean": 0.5}, {"background": 300}):
         with pytest.raises(fmx.FmxError, match=next(iter(mistake))):
             fmx.Preprocessing(channels=1, size=(8, 8), **mistake)
+
+
+def test_found_files_are_read_ahead_only_if_their_source_could_reuse_them():
+    Path("a.png").write_bytes(b"content")
+    contents = [next(take_pictures(fmx.find_images(paths), 3)).content for paths in (["a.png"], iter(["a.png"]))]
+    assert contents == ["a.png", b"content"]

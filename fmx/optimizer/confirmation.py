@@ -63,7 +63,8 @@ def _ladder(candidates: list[Candidate], bench: Workbench) -> tuple[list[Candida
     """Return the candidates that are faster than every safer one, and why each of the others is out."""
     trials, ladder, verdicts = bench.trials, list[Candidate](), {}
     record = min(trials.ms(trials.original), trials.ms(candidates[0]))
-    for each in sorted(candidates[1:], key=lambda each: (trials.risk(each), trials.ms(each))):
+    # Two stages are never safer than their second alone, even where the forecasts tie.
+    for each in sorted(candidates[1:], key=lambda each: (trials.risk(each), bool(each.stages), trials.ms(each))):
         if trials.slowest_ms(each) > bench.latency_bound:
             verdicts[each] = "no faster" if bench.max_latency is None else "past --max-latency"
         elif trials.ms(each) * _EQUALLY_FAST > record:

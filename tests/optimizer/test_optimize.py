@@ -132,6 +132,14 @@ def test_a_pair_that_overruns_the_bound_once_joined_gives_way_to_another(shapes_
     assert chosen.name.startswith("two stages: far") and chosen.slowest_ms == 9.5
 
 
+def test_a_second_stage_is_tried_alone_before_any_pair_that_it_is_in(shapes_model, data, clock, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 1), two_stages.plans])
+    clock(lambda file: 6 if file.card.second_stage else {"second": 5, "first": 1}.get(file.card.steps[-1], 10))
+    monkeypatch.setattr(Trials, "risk", lambda _, each: 9.0 if each.name == "first" else 0.0)
+    verdicts = {each.name: each.verdict for each in fmx.optimize(shapes_model[1], data, "o.onnx").candidates}
+    assert verdicts["second"] == "within the budget"
+
+
 def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypatch):
     def refitted(bench, draft):
         skewed = next(biased("skewed", 3)(bench, draft))

@@ -136,8 +136,7 @@ def test_a_second_stage_is_tried_alone_before_any_pair_that_it_is_in(shapes_mode
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 1), two_stages.plans])
     clock(lambda file: 6 if file.card.second_stage else {"second": 5, "first": 1}.get(file.card.steps[-1], 10))
     monkeypatch.setattr(Trials, "risk", lambda _, each: 9.0 if each.name == "first" else 0.0)
-    verdicts = {each.name: each.verdict for each in fmx.optimize(shapes_model[1], data, "o.onnx").candidates}
-    assert verdicts["second"] == "within the budget"
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name == "second"  # the pair fails to be confirmed
 
 
 def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypatch):

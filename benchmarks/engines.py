@@ -95,13 +95,13 @@ def calibration_pictures(data, model):
     ]
 
 
+def through(way, tensor, size):
+    for start in range(0, len(tensor), size):
+        way(tensor[start : start + size])
+
+
 def mean_milliseconds(engines, pictures, size):
     """Return the time for one picture. Each engine gets its own real `pictures`, and its best way to run a batch."""
-
-    def through(way, tensor):
-        for start in range(0, len(tensor), size):
-            way(tensor[start : start + size])
-
     ways = {
         (name, number): way
         for name, engine in engines.items()
@@ -109,7 +109,7 @@ def mean_milliseconds(engines, pictures, size):
     }
     totals, step = Counter(), max(size, TURN_IMAGES)
     for start in range(0, max(map(len, pictures.values())), step):
-        turns = {key: partial(through, way, pictures[key[0]][start : start + step]) for key, way in ways.items()}
+        turns = {key: partial(through, way, pictures[key[0]][start : start + step], size) for key, way in ways.items()}
         totals.update({key: timing.typical_ms for key, timing in take_turns(turns, 0.2).items()})
     return {name: min(ms for key, ms in totals.items() if key[0] == name) / len(pictures[name]) for name in engines}
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import fmx
-from benchmarks.engines import Fmx, timed_pictures
+from benchmarks.engines import Fmx, through, timed_pictures
 from benchmarks.flowers import fast_resnet
 from fmx.core.machine import usable_cpus
 from fmx.data.data_folders import open_dataset
@@ -86,11 +86,6 @@ def with_fmx(folder, model):
         pass
 
 
-def bare(way, batches):
-    for batch in batches:
-        way(batch)
-
-
 def run(settings):
     flowers = settings.flowers / "test"
     cases = (
@@ -110,8 +105,7 @@ def run(settings):
         recipe = engine.file.card.preprocessing
         peer = partial(data_loader, folder, model, recipe, usable_cpus(), usable_cpus())
         pictures = timed_pictures(settings.flowers if folder == flowers else settings.data, recipe)
-        batches = np.split(pictures, len(pictures) // BARE_BATCH)
-        ways = [partial(bare, way, batches) for way in engine.ways(batches[0].shape)]
+        ways = [partial(through, way, pictures, BARE_BATCH) for way in engine.ways(pictures[:BARE_BATCH].shape)]
         timings = take_turns({"fmx": partial(with_fmx, folder, model), "peer": peer, **dict(enumerate(ways))}, 1)
         rates = {key: 1000 * count / timings[key].typical_ms for key in ("fmx", "peer")}
         best_bare = 1000 * len(pictures) / min(timings[number].typical_ms for number in range(len(ways)))

@@ -16,7 +16,9 @@ def rewrite(node: ir.Node) -> bool:
         return False
     rows, unfolded = graphs.operand(node), node.outputs[0]
     folding, inside = reader_after_activation(unfolded)
-    if folding is None or folding.op_type != "Reshape" or graphs.sizes(folding.outputs[0]) != graphs.sizes(rows):
+    if folding is None or not graphs.is_op(folding, "Reshape"):
+        return False
+    if graphs.sizes(folding.outputs[0]) != graphs.sizes(rows):
         return False
     unfolded.replace_all_uses_with(rows)
     folding.outputs[0].replace_all_uses_with(graphs.operand(folding))

@@ -113,6 +113,7 @@ def _at_each_margin(
 
 
 def _plan(first: Candidate, second: Candidate, margin: float, always: Candidate | None = None) -> Candidate:
-    rest = "the rest" if first.start_of is second else second.name
+    stages = Stages(first, second, margin, always)
+    rest = "the rest" if stages.is_one_network else second.name
     name = f"two stages: {first.name}; then {rest}, if its lead is under {margin:.2f}"
-    return Candidate(name, first.file, "fitted", stages=Stages(first, second, margin, always))
+    return Candidate(name, first.file, "fitted", stages=stages)

@@ -1,7 +1,5 @@
 """Tuning a network that already works, for a set time, towards a teacher that sees the same changed pictures."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
@@ -10,16 +8,15 @@ from fmx.core.card import Preprocessing
 from fmx.core.progress import log, progress_bar
 from fmx.data.datasets import Dataset
 from fmx.runtime.scoring import Scoring
-from fmx.training.augment import cropped, shifted
+from fmx.training.augment import collaged, shifted
 from fmx.training.host import borrowed_torch, torch_device
 from fmx.training.learner import Learner
 from fmx.training.schedule import Course
 from fmx.training.trainer import Teacher, Trainer
 
-# Tried on ResNet-18, fine-tuned on flowers and cut down. The rate is relative to the size of each channel's weights.
-_RATE, _LABEL_WEIGHT = 0.005, 0.2
+# Tried on flower ResNet-18s and MobileNetV3s, cut down. The rate is relative to the size of each channel's weights.
+_RATE, _LABEL_WEIGHT = 0.004, 0.2
 _HINT_WEIGHT, _PROJECTION_RATE = 3.0, 0.003
-_LEAST_AREA = 0.6  # of a photo; closer crops are too unlike what it will be asked about
 _MOST_EPOCHS = 300
 
 
@@ -61,7 +58,7 @@ def tune_network(
     device = torch_device("auto")
     with borrowed_torch(threads), progress_bar("Training", 1) as advance:
         learner = _Apprentice(network, features, device, scoring.is_multi_label)
-        changes = shifted if recipe.garment else partial(cropped, least_area=_LEAST_AREA)
+        changes = shifted if recipe.garment else collaged
         trainer = Trainer(
             learner, recipe, data, epochs=_MOST_EPOCHS, seed=0, changes=changes, course=Course(), teacher=teacher
         )

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
-from scipy.linalg.blas import dger
 
 from fmx.graph import graphs
 from fmx.graph.channels import BLOCK, ChannelMap, Kept, is_dense
 from fmx.optimizer.techniques.pruning.surgery import Spread
+
+_WAITING = 64  # outer products
 
 
 class CostModel:
@@ -49,23 +50,44 @@ class CostModel:
         return 1 - self._inputs @ removed, 1 - self._outputs @ removed
 
 
+class _Downdated:
+    """A symmetric matrix that loses outer products. They wait and go together: one at a time is bound by memory."""
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        self._matrix, self.diagonal = matrix, np.diag(matrix).copy()
+        self._left, self._right = np.empty((2, _WAITING, len(matrix)))
+        self._count = 0
+
+    def row(self, index: int) -> np.ndarray:
+        return self._matrix[index] - self._left[: self._count, index] @ self._right[: self._count]
+
+    def subtract(self, left: np.ndarray, right: np.ndarray) -> None:
+        if self._count == _WAITING:
+            self._matrix -= self._left.T @ self._right
+            self._count = 0
+        self._left[self._count], self._right[self._count] = left, right
+        self.diagonal -= left * right
+        self._count += 1
+
+
 class _Elimination:
     """Backward elimination on one value, where the remaining channels stand in for each removed one."""
 
     def __init__(self, moments: Spread, matrix: np.ndarray) -> None:
-        self._precision = np.asfortranarray(np.linalg.inv(moments.covariance))
-        self._matrix = np.array(matrix, np.float64, order="F")
+        root = matrix.astype(np.float64)
+        self._precision, self._costs = _Downdated(np.linalg.inv(moments.covariance)), _Downdated(root.T @ root)
         self.losses = self._losses()
 
     def remove(self, channel: int) -> None:
-        column = self._precision[:, channel].copy()
-        stand_in = column / column[channel]
-        dger(-1.0, column, stand_in, a=self._precision, overwrite_a=True)
-        dger(-1.0, self._matrix[:, channel].copy(), stand_in, a=self._matrix, overwrite_a=True)
+        precision, costs = self._precision.row(channel), self._costs.row(channel)
+        stand_in = precision / precision[channel]
+        self._precision.subtract(precision, stand_in)
+        self._costs.subtract(costs, stand_in)
+        self._costs.subtract(stand_in, costs - costs[channel] * stand_in)
         self.losses = self._losses()
 
     def _losses(self) -> np.ndarray:
-        return np.einsum("oc,oc->c", self._matrix, self._matrix) / np.maximum(np.diag(self._precision), 1e-300)
+        return self._costs.diagonal.clip(0) / np.maximum(self._precision.diagonal, 1e-30)
 
 
 class Ranking:

@@ -25,7 +25,8 @@ _CLOSE_SHARE = 0.8
 _GENTLE_SPEEDUP, _MOST_STRENGTHS = 1.35, 4  # the first for a network that is shrunk already; tuned on flowers
 _GENTLE_WEIGHTS = 13e6  # a network with more has as many times more to spare; tuned on ResNet-18 and ResNet-50
 _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer almost nothing
-_FEWEST_PICTURES, _TRAINABLE = 256, 1.4
+_FEWEST_PICTURES = 256
+_AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
 _CRAMPED = 0.7  # of the bound on the slowest picture
 _ROOM_SPEEDUP = 1.15  # about what a fine-tuned network can spare within that risk
@@ -96,10 +97,17 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
     if draft.uncut and not bench.one_stage and (speedup := _harmless_speedup(bench, drafts)) >= _SECOND_STAGE_GAIN:
         singles.append(_Strengths(bench, draft.uncut).pruned(speedup))
         yield singles[-1]
-    # Training makes up for some loss, so it starts from the smallest draft that was not far from paying.
-    promised = {speedup: promised_ms(bench, each.candidate, singles) for speedup, each in drafts.items()}
-    reach = float("inf") if bench.one_stage else _TRAINABLE * min(promised.values())
-    return drafts[max(speedup for speedup, ms in promised.items() if ms <= reach)]
+    return _best_to_train(bench, list(drafts.values()), singles)
+
+
+def _best_to_train(bench: Workbench, drafts: list[Draft], singles: list[Candidate]) -> Draft:
+    """Training leaves a network's own time as it is, and saves some of the time for the pictures that go on."""
+
+    def hoped_ms(draft: Draft) -> float:
+        own = bench.trials.ms(draft.candidate)
+        return own if bench.one_stage else own + _AFTER_TRAINING * (promised_ms(bench, draft.candidate, singles) - own)
+
+    return min(drafts[::-1], key=hoped_ms)
 
 
 def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:

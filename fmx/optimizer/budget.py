@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fmx.optimizer.temperature import chance_of, fitted_sharpness
+from fmx.optimizer.temperature import chance_of, fitted_sharpness, surprise
 from fmx.runtime.scoring import Scoring, agree
 
 _TEST_SET = 10_000  # the pictures on which a user might check the budget
@@ -13,6 +13,9 @@ _FORECASTS_WORTH = 2  # lost pictures
 # Close calls are rarer among the pictures that a model was trained on, and the more so, the fewer it gets wrong.
 # docs/benchmarks.md has the measurements that these were tuned on.
 _UNMEMORISED_ERROR, _LEAST_DOUBT, _MOST_DOUBT = 0.16, 1.25, 10.0
+# A candidate's say is its weight beside the original's, in the logits that best predict the labels.
+_SAYS, _SAY_CAUTION = np.linspace(0, 0.5, 26), 1.5  # the second in standard errors
+_LEAST_COST = 0.25  # of what the changed answers cost by the original's confidence alone, whatever the say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,7 @@ class Loss:
 
     images: int
     changed: float  # answers that differ
-    expected: float  # each changed answer costs what the original preferred its own by; with no labels, all of it
+    expected: float  # each changed answer costs how much likelier the original's was; with no labels, all of it
     expected_error: float
     original_top1: float | None = None
     drop: float | None = None  # counted with the labels
@@ -95,15 +98,30 @@ class Reference:
         right = chance_of(self._answers, self._sure) if targets is None else agree(self._answers, targets)
         error = (np.sum(1.0 - right) + 0.5) / len(logits)
         doubt = float(np.clip(math.sqrt(_UNMEMORISED_ERROR / error), _LEAST_DOUBT, _MOST_DOUBT))
-        self.doubt = doubt if trained_on else 1.0
+        self.doubt, self._trained_on = doubt if trained_on else 1.0, trained_on
 
-    def loss(self, logits: np.ndarray) -> Loss:
-        answers = self._scoring.answers(self._finite(logits))
+    def say(self, logits: np.ndarray) -> float:
+        """Return the least say that the labels allow a candidate, from its logits on the first pictures.
+
+        One that is the original plus noise has none. One that sees what the original misses has some, and then it is
+        often right where it is sure and the original is not. Every label bears on that, not only the few that change.
+        """
+        if self._targets is None or self._trained_on or not np.isfinite(logits).all():
+            return 0.0
+        own, targets = self._logits[: len(logits)], self._targets[: len(logits)]
+        misfits = np.array([surprise(self._scoring, self._blended(own, logits, say), targets) for say in _SAYS])
+        return float(_SAYS[np.argmax(misfits <= misfits.min() + _SAY_CAUTION**2 / 2)])
+
+    def loss(self, logits: np.ndarray, say: float | np.ndarray = 0.0) -> Loss:
+        """`say` may be a column, with that of the stage that answered each picture."""
+        answers = self._scoring.answers(logits := self._finite(logits))
         changed, root = ~agree(self._answers, answers), math.sqrt(len(logits))
         if self._targets is None:
             costs, counted = 100.0 * changed, {}
         else:
-            costs = 100 * (chance_of(self._answers, self._sure) - chance_of(answers, self._sure))
+            both = self._scoring.probabilities(self._blended(self._logits, logits, say))
+            alone, heard = (chance_of(self._answers, sure) - chance_of(answers, sure) for sure in (self._sure, both))
+            costs = 100 * _dearer(heard, alone)
             was_right = agree(self._answers, self._targets)
             lost = 100.0 * was_right - 100.0 * agree(answers, self._targets)
             counted = {"original_top1": 100 * was_right.mean(), "drop": lost.mean(), "drop_error": lost.std() / root}
@@ -126,14 +144,16 @@ class Reference:
             errors = shifts[rows, first] - shifts[rows, second]
         return np.sort(np.abs(errors[np.argsort(self._leads)[: max(1, len(logits) // 3)]]))
 
-    def risk(self, errors: np.ndarray, margin: float = 0.0) -> float:
+    def risk(self, errors: np.ndarray, margin: float = 0.0, say: float = 0.0) -> float:
         """Forecast the loss from answers that lead by more than `margin`, smoothly enough to rank candidates by.
 
         Each picture's lead is tried against all the `lead_errors`, which may come from other pictures.
         """
         overturned = (1 - np.searchsorted(errors, self._leads + margin, side="right") / len(errors)) / 2
-        costs = 1.0 if self._targets is None else np.tanh(self._sharpness * self._leads / 2)
-        return 100 * float(np.mean(costs * overturned))
+        # Where it overturns an answer, its own leads by the margin at least.
+        alone, heard = (np.tanh(self._blended(self._leads, -margin, each) / 2) for each in (0.0, say))
+        costs = overturned if self._targets is None else _dearer(heard * overturned, alone * overturned)
+        return 100 * float(costs.mean())
 
     def hardest_hit_class(self, logits: np.ndarray) -> tuple[int, float] | None:
         """Return the class that bears most of the loss, and its own drop, if it does so beyond chance."""
@@ -147,6 +167,14 @@ class Reference:
             return None
         return worst, 100 * float(lost[truth == worst].mean())
 
+    def _blended(self, own: np.ndarray, other: float | np.ndarray, say: float | np.ndarray) -> np.ndarray:
+        return self._sharpness * (own + say * (other - own))
+
     def _finite(self, logits: np.ndarray) -> np.ndarray:
         """NaN is a wrong answer."""
         return np.where(np.isfinite(logits).all(1, keepdims=True), logits, -self._logits)
+
+
+def _dearer(with_say: np.ndarray, without: np.ndarray) -> np.ndarray:
+    """A say is estimated, so only so much may rest on it."""
+    return max(with_say, _LEAST_COST * without, key=np.mean)

@@ -39,7 +39,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     advice = _advice(candidates, outcome, bench)
     final = two_stages.built(bench, plan) if plan.stages else plan
     written = _for_arm(final) if bench.card.target == "arm" else final
-    confirmed = dataclasses.replace(trials.loss(written, "confirmation"), forecast=outcome.losses[plan].forecast)
+    confirmed = dataclasses.replace(trials.loss(written, "confirmation", plan), forecast=outcome.losses[plan].forecast)
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
         raise FmxError("the finished file does not answer as its parts do; pass --one-stage or another --target")
     if plan.stages:
@@ -67,7 +67,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     # Of the many plans, the chosen one and the one that ended the climb tell the story.
     shown = [each for each in candidates if not each.stages or each in (plan, outcome.stopped_at)]
     rows = {each: judged(each) for each in (trials.original, *shown)}
-    test = trials.loss(written, "test") if splits.test else None
+    test = trials.loss(written, "test", plan) if splits.test else None
     record = {
         "max_drop": bench.budget,
         "confirmation_images": confirmed.images,

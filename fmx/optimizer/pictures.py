@@ -22,6 +22,7 @@ BATCH, MIN_IMAGES = 8, 32
 _CALIBRATION, _CHOICE, _CONFIRMATION = (14e12, 256, 4096), (6e12, 400, 2000), (16e12, 2500, 20_000)
 _PRUNING = (2.7e12, 256, 2048)
 _PRUNING_PIXELS, _MOST_FOR_TRAINING = 38_000_000, 50_000
+_HEAVY_FLOPS = 4e9  # past this, the work on the weights leaves ever less time for pictures
 _TIMED = 512
 _SHARES = {"with others to confirm on": (0.75, 0.25), "alone": (0.2, 0.2)}  # of the training pictures
 
@@ -129,4 +130,4 @@ def split_images(
 
 
 def _affordable(cap: tuple[float, int, int], flops: int) -> int:
-    return int(np.clip(cap[0] / max(flops, 1), cap[1], cap[2]))
+    return int(np.clip(cap[0] / max(flops, flops**2 / _HEAVY_FLOPS, 1), cap[1], cap[2]))

@@ -11,11 +11,15 @@ from fmx.runtime.scoring import Scoring
 def fitted_sharpness(scoring: Scoring, logits: np.ndarray, targets: np.ndarray, most: float) -> float:
     """Return the factor for the logits, from 1 / `most` to `most`. Label smoothing alone skews them severalfold."""
 
-    def surprise(exponent: float) -> float:
-        chances = chance_of(targets, scoring.probabilities(math.exp(exponent) * logits.astype(np.float64)))
-        return float(-np.log(chances.clip(1e-300)).mean())
+    def at(exponent: float) -> float:
+        return surprise(scoring, math.exp(exponent) * logits, targets)
 
-    return math.exp(minimize_scalar(surprise, bounds=(-math.log(most), math.log(most)), options={"xatol": 0.001}).x)
+    return math.exp(minimize_scalar(at, bounds=(-math.log(most), math.log(most)), options={"xatol": 0.001}).x)
+
+
+def surprise(scoring: Scoring, logits: np.ndarray, targets: np.ndarray) -> float:
+    """Return the labels' negative log-likelihood."""
+    return float(-np.log(chance_of(targets, scoring.probabilities(logits.astype(np.float64))).clip(1e-300)).sum())
 
 
 def chance_of(answers: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

@@ -36,6 +36,7 @@ class Trials:
         self.device, self.is_target, self.threads = device, is_target, threads
         self._logits: dict[tuple[Candidate, Purpose], np.ndarray] = {}
         self._references: dict[Purpose, Reference] = {}
+        self._says: dict[Candidate, float] = {}
         self._ms: dict[Candidate, float] = {}
 
     def run(self, file: ModelFile, pictures: Dataset, device: str, batch: int | None = None) -> np.ndarray:
@@ -47,7 +48,7 @@ class Trials:
         """A plan for two stages gives what its stages would. Its file is run only once it is a candidate itself."""
         if stages := candidate.stages:
             first, second = self.logits(stages.first, purpose), self.logits(stages.second, purpose)
-            return np.where(self.scoring.margins(first)[:, None] < stages.margin, second, first)
+            return np.where(self._goes_on(stages.first, stages.margin, purpose), second, first)
         if purpose == "timing" and len(self.splits.timing) == len(self.splits.confirmation):
             purpose = "confirmation"
         if (candidate, purpose) not in self._logits:
@@ -62,18 +63,31 @@ class Trials:
             self._references[purpose] = Reference(logits, targets, self.scoring, trained_on)
         return self._references[purpose]
 
-    def loss(self, candidate: Candidate, purpose: Purpose) -> Loss:
-        return self.reference(purpose).loss(self.logits(candidate, purpose))
+    def loss(self, candidate: Candidate, purpose: Purpose, plan: Candidate | None = None) -> Loss:
+        """`plan` is what the candidate was built from, if it is a finished file."""
+        plan = plan or candidate
+        if stages := plan.stages:
+            goes_on = self._goes_on(stages.first, stages.margin, purpose)
+            say: float | np.ndarray = np.where(goes_on, self.say(stages.second), self.say(stages.first))
+        else:
+            say = self.say(plan)
+        return self.reference(purpose).loss(self.logits(candidate, purpose), say)
+
+    def say(self, single: Candidate) -> float:
+        """One that only rounds the original knows nothing more."""
+        if single.departure == "fitted" and single not in self._says:
+            self._says[single] = self.reference("confirmation").say(self.logits(single, "timing"))
+        return self._says.get(single, 0.0)
 
     def risk(self, candidate: Candidate) -> float:
         """Forecast the loss, from the errors on the choice pictures, and the original's leads on unseen ones."""
         first, margin = (candidate.stages.first, candidate.stages.margin) if candidate.stages else (candidate, 0.0)
         errors = self.reference("choice").lead_errors(self.logits(first, "choice"))
-        own = self.reference("confirmation").risk(errors, margin)
+        own = self.reference("confirmation").risk(errors, margin, self.say(first))
         return own + self.risk(candidate.stages.second) if candidate.stages else own
 
     def passed_on(self, first: Candidate, margin: float) -> float:
-        return float(np.mean(self.scoring.margins(self.logits(first, "timing")) < margin))
+        return float(np.mean(self._goes_on(first, margin, "timing")))
 
     def ms(self, candidate: Candidate) -> float:
         """Return the mean time for one picture."""
@@ -118,6 +132,9 @@ class Trials:
             each: float(np.median(passes[each], axis=0).mean()) if each in passes else timing.typical_ms
             for each, timing in timings.items()
         }
+
+    def _goes_on(self, first: Candidate, margin: float, purpose: Purpose) -> np.ndarray:
+        return self.scoring.margins(self.logits(first, purpose))[:, None] < margin
 
     def _device_of(self, candidate: Candidate) -> str:
         """The original is measured as it runs today, which is not on OpenVINO."""

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import takewhile
+
 import numpy as np
 import pytest
 
@@ -44,6 +47,49 @@ def test_climbing_until_one_fails_keeps_the_mean_loss_within_the_budget():
 
     losses = [climb() for _ in range(40)]
     assert max(truth.values()) > 2 and 0.1 < np.mean(losses) <= 0.5 and max(losses) < 1
+
+
+def two_views(rng, images, blurs):
+    """Return labels, and the calibrated logits of models that each see the evidence through a noise of their own."""
+    evidence = 4 * rng.normal(size=(images, 5))
+    views = [(evidence + blur * rng.normal(size=evidence.shape)) * 16 / (16 + blur**2) for blur in blurs]
+    return (evidence + rng.gumbel(size=evidence.shape)).argmax(1), *views
+
+
+def test_only_a_candidate_that_knows_more_than_the_original_has_a_say():
+    rng = np.random.default_rng(0)
+    says = [reference.say(noisy) for reference, noisy in (simulate(rng, 450, 1.0) for _ in range(40))]
+    assert np.count_nonzero(says) < 6 and max(says) < 0.15
+    labels, original, other = two_views(rng, 450, (1.5, 2))
+    assert 0.15 < Reference(original, labels, Scoring(), False).say(other) < 0.4
+    assert Reference(original, labels, Scoring(), True).say(other) == 0
+    assert Reference(original, None, Scoring(), False).say(other) == 0
+
+
+@pytest.mark.parametrize("blurs", [(0, 2), (0.7, 2), (1.5, 2), (1.5, 3), (2, 2)])
+def test_a_first_stage_with_a_say_passes_fewer_on_and_keeps_the_budget(blurs):
+    rng, margins = np.random.default_rng(0), np.linspace(6, 0, 25)
+
+    def staged(original, first, margin):
+        return np.where(Scoring().margins(first)[:, None] < margin, original, first)
+
+    def climb(is_heard):
+        labels, original, first = two_views(rng, 450, blurs)
+        reference = Reference(original, labels, Scoring(), False)
+        say, errors = is_heard * reference.say(first), reference.lead_errors(first)
+
+        def passes(margin):
+            loss = reference.loss(staged(original, first, margin), say)
+            return replace(loss, forecast=reference.risk(errors, margin, say)).charge <= 0.5
+
+        return min(takewhile(passes, margins), default=margins[0])
+
+    labels, *views = two_views(rng, 100_000, blurs)
+    right = {margin: 100 * np.mean(staged(*views, margin).argmax(1) == labels) for margin in (np.inf, *margins)}
+    heard, unheard = ([climb(is_heard) for _ in range(30)] for is_heard in (True, False))
+    losses = [right[np.inf] - right[margin] for margin in heard]
+    assert np.mean(losses) < 0.35 and max(losses) < 1
+    assert blurs[0] < 1 or np.mean(heard) < 0.85 * np.mean(unheard)
 
 
 def test_the_labels_reveal_a_loss_that_confidences_hide():

@@ -18,7 +18,7 @@ from fmx.optimizer.techniques.pruning.surgery import Spread
 # About the noise that INT8 activations add, as a share of a channel's variance. Weights must not amplify it.
 NOISE = 5e-4
 _MOMENT_ROWS = 24_000
-_MOST_TARGETS = 200_000_000  # numbers, for all layers together
+_MOST_TARGETS = 150_000_000  # numbers, for all layers together
 _HALF_RANGE = (0.01, 1000)  # of the first batch's peak, with room for later ones
 
 

@@ -11,6 +11,7 @@ import time
 from functools import partial
 from multiprocessing import AuthenticationError, current_process
 from multiprocessing.connection import Connection, Listener
+from typing import Any
 
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces
@@ -30,9 +31,9 @@ _LONGEST_GOODBYE_SECONDS = 60
 class _Crew:
     """Talks to each worker: it sends builds, hears whether they work, and then says whether to serve them."""
 
-    def __init__(self, settings: Settings, builds: list[Build], listener: Listener) -> None:
+    def __init__(self, settings: Settings, builds: list[Build], listener: Listener, server: Any) -> None:
         self.board, self.failure = Board(settings.workers), ""
-        self._settings, self._builds, self._listener = settings, builds, listener
+        self._settings, self._builds, self._listener, self._server = settings, builds, listener, server
         self._links: dict[int, Connection] = {}  # by the worker's row on the board
         self._talking = threading.Lock()
 
@@ -52,14 +53,20 @@ class _Crew:
                 problem = self._offer(links, self._builds)
                 self._links |= links
             if problem and not is_started:
-                self.failure = problem
-                os.kill(os.getpid(), signal.SIGTERM)
+                self.fail(problem)
+                if self.failure:
+                    os.kill(os.getpid(), signal.SIGTERM)
                 return
             if is_started:
                 log.warning(f"a worker died, and {f'its successor failed: {problem}' if problem else 'was replaced'}")
             else:
                 is_started = True
                 _announce(self._settings)
+
+    def fail(self, problem: str) -> None:
+        """A stop kills the workers that are still loading, which is no failure."""
+        if not self._server.interrupt_signal:
+            self.failure = self.failure or problem
 
     def reload(self) -> None:
         """Every worker has the new models warm before any serves them."""
@@ -117,7 +124,7 @@ def supervise(settings: Settings, builds: list[Build]) -> None:
         log_enabled=False,
     )
     with Listener(backlog=settings.workers, authkey=current_process().authkey) as listener, kept_signals():
-        crew = _Crew(settings, builds, listener)
+        crew = _Crew(settings, builds, listener, server)
 
         @server.on_startup
         def begin() -> None:
@@ -128,7 +135,7 @@ def supervise(settings: Settings, builds: list[Build]) -> None:
         try:
             server.serve(target_loader=partial(start_worker, settings, crew.board, listener.address), wrap_loader=False)
         except SystemExit:
-            crew.failure = crew.failure or "the workers keep dying, so the server has stopped"
+            crew.fail("the workers keep dying, so the server has stopped")
     if crew.failure:
         raise FmxError(crew.failure)
 

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import json
+import os
 import re
 import resource
 import signal
@@ -20,7 +21,7 @@ import psutil
 import pytest
 
 import fmx
-from tests.helpers import COLOURS, save_colour_model, swatch
+from tests.helpers import COLOURS, FMX, save_colour_model, swatch
 from tests.server.serving import call, line_with, running
 
 RED = swatch("red")
@@ -165,6 +166,19 @@ def test_a_server_that_is_still_starting_outlives_sighup_and_stops_cleanly(colou
             time.sleep(0.05 + delay)
             script.send_signal(number)
         assert (script.stdout.read(), script.wait(30)) == ("stopped\n", 0)
+
+
+def test_a_stop_while_a_worker_loads_is_no_failure(colours):
+    Path("sitecustomize.py").write_text(
+        "import pathlib, time, fmx.server.served_model as served\n"
+        "served.ServedModel.__init__ = lambda *_: (pathlib.Path('loading').touch(), time.sleep(30))"
+    )
+    command = [*FMX, "serve", "-m", colours, "--port", "0", "--workers", "1"]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": "."}) as server:
+        while server.poll() is None and not Path("loading").exists():
+            time.sleep(0.01)
+        server.terminate()
+        assert server.wait(20) == 0
 
 
 def test_stalled_uploads_count_against_the_limit_on_requests():

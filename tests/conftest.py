@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -13,6 +14,11 @@ from tests import helpers, shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """PyTorch's modules are a million objects, which each full collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

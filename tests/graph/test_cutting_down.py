@@ -1,5 +1,8 @@
 """Smaller sizes, two stages and training, each against PyTorch or plain NumPy."""
 
+import copy
+from functools import cache
+
 import numpy as np
 import pytest
 import timm
@@ -35,13 +38,19 @@ def exported(network):
     return standardised(ModelFile.read("m.onnx"))
 
 
+@cache
+def from_timm(name):
+    torch.manual_seed(0)
+    network = timm.create_model(name, num_classes=4, **({"img_size": 64} if "vit" in name else {})).eval()
+    return network, *exported(network)
+
+
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
 def test_a_shrunk_graph_equals_pytorch_at_that_size_and_replays(name):
-    torch.manual_seed(0)
-    network = timm.create_model(name, num_classes=5, **({"img_size": 64} if "vit" in name else {})).eval()
-    model, card = exported(network)
+    network, model, card = from_timm(name)
     small = shrunk(model, (48, 48))
     if "vit" in name:
+        network = copy.deepcopy(network)
         network.set_input_size(48)
         int8 = pack(quantize(small, observe(small, [X.numpy()], 1), "min-max"), card, "int8.onnx")
         kinds = [kernel.kind for kernel in open_session(int8, "cpu").kernels(X.numpy())]
@@ -143,9 +152,7 @@ def test_only_close_calls_reach_the_second_stage(classes, task, device, whole_ba
 @pytest.mark.parametrize(("device", "whole_batch"), [("cpu", False), ("openvino", True)])
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
 def test_a_second_stage_goes_on_from_where_the_first_stops(name, device, whole_batch):
-    torch.manual_seed(0)
-    size = {"img_size": 64} if name == "test_vit" else {}
-    (whole, card), rng = exported(timm.create_model(name, num_classes=4, **size).eval()), np.random.default_rng(0)
+    (_, whole, card), rng = from_timm(name), np.random.default_rng(0)
     exits, batch = possible_exits(whole), X.numpy() * np.arange(1, 5, dtype=np.float32)[:, None, None, None]
     for value in exits[len(exits) // 2 :][:2]:
         first = ended_at(whole, value.name, rng.normal(size=(4, feature_width(value))), np.zeros(4))

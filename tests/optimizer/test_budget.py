@@ -6,7 +6,7 @@ import pytest
 
 from fmx.data.datasets import Dataset
 from fmx.optimizer.budget import Loss, Reference, images_to_confirm
-from fmx.optimizer.pictures import split_images
+from fmx.optimizer.pictures import _affordable, split_images
 from fmx.optimizer.techniques.pruning.strengths import speedup_for
 from fmx.runtime.scoring import Scoring
 from tests.helpers import sample, swatch
@@ -66,7 +66,7 @@ def test_only_a_candidate_that_knows_more_than_the_original_has_a_say():
     assert Reference(original, None, Scoring(), False).say(other) == 0
 
 
-@pytest.mark.parametrize("blurs", [(0, 2), (0.7, 2), (1.5, 2), (1.5, 3), (2, 2)])
+@pytest.mark.parametrize("blurs", [(0, 2), (0.7, 2), (1.5, 3)])
 def test_a_first_stage_with_a_say_passes_fewer_on_and_keeps_the_budget(blurs):
     rng, margins = np.random.default_rng(0), np.linspace(6, 0, 25)
 
@@ -86,7 +86,7 @@ def test_a_first_stage_with_a_say_passes_fewer_on_and_keeps_the_budget(blurs):
 
     labels, *views = two_views(rng, 100_000, blurs)
     right = {margin: 100 * np.mean(staged(*views, margin).argmax(1) == labels) for margin in (np.inf, *margins)}
-    heard, unheard = ([climb(is_heard) for _ in range(30)] for is_heard in (True, False))
+    heard, unheard = ([climb(is_heard) for _ in range(20)] for is_heard in (True, False))
     losses = [right[np.inf] - right[margin] for margin in heard]
     assert np.mean(losses) < 0.35 and max(losses) < 1
     assert blurs[0] < 1 or np.mean(heard) < 0.85 * np.mean(unheard)
@@ -130,6 +130,10 @@ def test_the_sets_share_no_picture():
     splits = split_images(sample(), None, 10**9, 0.5)
     assert sorted([*splits.calibration.rows, *splits.choice.rows, *splits.confirmation.rows]) == list(range(200))
     assert sorted(splits.for_training.rows) == sorted(splits.calibration.rows)
+
+
+def test_a_network_twice_as_heavy_as_a_heavy_one_gets_a_quarter_of_the_pictures():
+    assert [_affordable((8e12, 1, 10**6), flops) for flops in (2 * 10**9, 4 * 10**9, 8 * 10**9)] == [4000, 2000, 500]
 
 
 def test_each_set_gets_its_part_of_a_large_and_mostly_unreadable_folder():

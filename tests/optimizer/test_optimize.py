@@ -17,10 +17,11 @@ from fmx.graph import graphs
 from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.pictures import Splits
 from fmx.optimizer.search import TECHNIQUES
-from fmx.optimizer.techniques import two_stages
+from fmx.optimizer.techniques import training, two_stages
 from fmx.optimizer.techniques.early_exit import answer_midway, end_early
-from fmx.optimizer.techniques.pruning.strengths import _harmless_speedup
+from fmx.optimizer.techniques.pruning.strengths import _best_to_train, _harmless_speedup, make_room, prune
 from fmx.optimizer.techniques.refitting import finished
+from fmx.optimizer.techniques.resolution import smaller_sizes
 from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Workbench
 from fmx.runtime.engines.devices import open_session
@@ -157,6 +158,13 @@ def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
     assert _harmless_speedup(bench, drafts) == pytest.approx(3.5)
 
 
+def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch):
+    promised = {4.0: 5.0, 2.0: 5.5, 1.0: 9.0}  # by each draft's own time
+    monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths.promised_ms", lambda _, own, __: promised[own])
+    bench = SimpleNamespace(one_stage=False, trials=SimpleNamespace(ms=float))
+    assert _best_to_train(bench, [SimpleNamespace(candidate=own) for own in promised], []).candidate == 2
+
+
 @pytest.fixture
 def layers_cost_their_flops(monkeypatch):
     monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
@@ -189,12 +197,13 @@ def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model,
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):
     monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths._harmless_speedup", lambda *_: 2.0)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, prune])
     candidates = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1).candidates
     assert any(each.name.startswith("pruned") for each in candidates) and any(" px" in each.name for each in candidates)
 
 
-def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model, data, clock):
-    clock(lambda file: arithmetic(file, int8_cost=1))
+def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [make_room, smaller_sizes, prune, two_stages.plans])
     result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1)
     measured = result.card.measured["optimize"]
     assert "prune" in result.card.steps[-1] and result.card.second_stage
@@ -204,6 +213,7 @@ def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model
 
 def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):
     monkeypatch.setattr("fmx.training.tuning._MOST_EPOCHS", 6)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, training.train])
     result = fmx.optimize(shapes_model[1], data, "o.onnx", minutes=5, max_drop=1)
     changed = {each.name: each.choice.changed for each in result.candidates}
     trained = next(name for name in changed if "trained" in name)

@@ -5,7 +5,9 @@ from fmx.graph import graphs
 from fmx.graph.channels import map_channels
 from fmx.optimizer.least_squares import best_ridge
 from fmx.optimizer.techniques.pruning.pruner import Pruner
+from fmx.optimizer.techniques.pruning.selection import _Elimination
 from fmx.optimizer.techniques.pruning.strengths import close_calls
+from fmx.optimizer.techniques.pruning.surgery import Spread
 from tests.helpers import graph, run
 from tests.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
 
@@ -106,3 +108,15 @@ def test_pruning_is_calibrated_mostly_on_close_calls():
     chosen = margins[close_calls(margins, 20)]
     assert len(set(chosen)) == 20 and set(range(16)) < set(chosen) and chosen.max() > 30
     assert sorted(close_calls(margins, 100)) == list(range(100))
+
+
+def test_elimination_gives_the_losses_of_a_fresh_regression():
+    rng, width, kept = np.random.default_rng(0), 150, 20
+    mixing, matrix = rng.normal(size=(width, 2 * width)), rng.normal(size=(width, width))
+    covariance = mixing @ mixing.T
+    elimination = _Elimination(Spread(np.zeros(width), covariance), matrix)
+    for channel in range(kept, width):
+        elimination.remove(channel)
+    precision = np.linalg.inv(covariance[:kept, :kept])
+    absorbed = matrix @ covariance[:, :kept] @ precision
+    assert elimination.losses[:kept] == pytest.approx(np.square(absorbed).sum(0) / np.diag(precision))

@@ -7,9 +7,12 @@ import torch
 import torchvision
 
 import fmx
+from fmx.core.card import Preprocessing
 from fmx.data.data_folders import open_dataset
 from fmx.models.checkpoints import read_checkpoint
 from fmx.training import settings
+from fmx.training.augment import collaged
+from fmx.training.schedule import Stage
 from fmx.training.trainer import Trainer, expected_draws
 from tests.helpers import COLOURS, colour_folders, sample, swatch
 
@@ -32,7 +35,9 @@ def test_three_commands_need_only_the_data(cli, start, monkeypatch):
     last = [each["blocks.5.mlp.fc2.weight"] for each in (weights, start)]
     assert 0 < (last[0] - last[1]).norm() < 0.5 * last[1].norm()
 
-    assert cli("export", "--data", "data").status == cli("verify").status == 0
+    assert cli("export", "--data", "data").status == 0
+    verified = cli("verify", "--json").records[0]
+    assert verified["passed"] and verified["max_abs_error"] < 1e-4 and verified["first_divergence"] is None
     classifier = fmx.Classifier()
     assert [each.label for each in classifier.predict(map(swatch, COLOURS))] == list(COLOURS)
     assert classifier.preprocessing.mean == (0.5, 0.5, 0.5)
@@ -78,3 +83,10 @@ def test_a_rare_class_is_shown_as_often_as_a_common_one():
     trainer._data, trainer._seed, trainer._draws = pictures, 0, expected_draws(pictures.targets)
     shown = np.concatenate([trainer._order(epoch) for epoch in range(40)])
     assert np.mean(pictures.targets[shown]) == pytest.approx(0.5, abs=0.02) and set(shown) == set(range(18))
+
+
+def test_a_collage_is_mostly_its_own_photo():
+    photos, recipe = open_dataset(colour_folders("data", count=1), "train"), Preprocessing(channels=3, size=(12, 12))
+    own, unerased = photos.tensor(recipe).argmax(1), Stage(erase=False)
+    shares = np.array([(collaged(photos, recipe, unerased, seed).argmax(1) == own).mean((1, 2)) for seed in range(30)])
+    assert shares.min() >= 0.5 and 0.7 < shares.mean() < 0.85

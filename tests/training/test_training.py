@@ -108,8 +108,8 @@ def test_validation_pictures_are_never_trained_on():
 
 def test_distill_learns_from_the_teacher_alone(cli, small):
     save_idx("unlabelled", sample().pictures.read(0, 200))
-    arguments = "--data", "unlabelled", "-m", small[1].path, "--width", 0.1, "--epochs", 8, "--max-drop", 10, "--json"
-    report = cli("distill", *arguments, "--size", 28).records[0]
+    arguments = "--data", "unlabelled", "-m", small[1].path, "--epochs", 8, "--max-drop", 10, "--json"
+    report = cli("distill", *arguments, "--arch", "resnet", "--width", 0.25, "--size", 28).records[0]
     assert report["student"]["agreement"] > 0.3 and report["student"]["top1"] is None
     assert fmx.Classifier(report["model"]).labels == FASHION_MNIST
 

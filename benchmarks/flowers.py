@@ -11,10 +11,13 @@ from benchmarks.processes import seconds_and_megabytes
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
 
+TRAINED = "--minutes 10 --max-drop 1"
 # By default, none.
 OPTIONS = {
-    "resnet18": ["", "--minutes 10 --max-drop 1"],
-    "mobilenetv3_large_100": ["", "--target openvino", "--minutes 10 --max-drop 1"],
+    "resnet18": ["", TRAINED],
+    "resnet50": ["", TRAINED],
+    "mobilenetv3_large_100": ["", "--target openvino", TRAINED],
+    "vit_tiny_patch16_224": ["", TRAINED],
 }
 
 

@@ -67,7 +67,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     # Of the many plans, the chosen one and the one that ended the climb tell the story.
     shown = [each for each in candidates if not each.stages or each in (plan, outcome.stopped_at)]
     rows = {each: judged(each) for each in (trials.original, *shown)}
-    test = trials.loss(written, "test", plan) if splits.test else None
+    test = trials.loss(written, "test") if splits.test else None
     record = {
         "max_drop": bench.budget,
         "confirmation_images": confirmed.images,

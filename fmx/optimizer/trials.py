@@ -64,13 +64,8 @@ class Trials:
         return self._references[purpose]
 
     def loss(self, candidate: Candidate, purpose: Purpose, plan: Candidate | None = None) -> Loss:
-        """`plan` is what the candidate was built from, if it is a finished file."""
-        plan = plan or candidate
-        if stages := plan.stages:
-            goes_on = self._goes_on(stages.first, stages.margin, purpose)
-            say: float | np.ndarray = np.where(goes_on, self.say(stages.second), self.say(stages.first))
-        else:
-            say = self.say(plan)
+        """Only the confirmation is charged, so only it needs a say. `plan` is what a finished file was built from."""
+        say = self._confirming_say(plan or candidate) if purpose == "confirmation" else 0.0
         return self.reference(purpose).loss(self.logits(candidate, purpose), say)
 
     def say(self, single: Candidate) -> float:
@@ -132,6 +127,12 @@ class Trials:
             each: float(np.median(passes[each], axis=0).mean()) if each in passes else timing.typical_ms
             for each, timing in timings.items()
         }
+
+    def _confirming_say(self, candidate: Candidate) -> float | np.ndarray:
+        if stages := candidate.stages:
+            goes_on = self._goes_on(stages.first, stages.margin, "confirmation")
+            return np.where(goes_on, self.say(stages.second), self.say(stages.first))
+        return self.say(candidate)
 
     def _goes_on(self, first: Candidate, margin: float, purpose: Purpose) -> np.ndarray:
         return self.scoring.margins(self.logits(first, purpose))[:, None] < margin

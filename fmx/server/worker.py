@@ -1,5 +1,6 @@
 """One of the server's processes: it takes its models from the supervisor, and ends when that does."""
 
+import asyncio
 import contextlib
 import gc
 import os
@@ -26,7 +27,9 @@ def start_worker(settings: Settings, board: Board, address: str) -> Any:
     from fmx.server.app import App
 
     if hasattr(signal, "SIGHUP"):
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        # If a stop comes just before uvloop runs, it is held until the next signal.
+        asyncio.get_event_loop().call_soon(signal.raise_signal, signal.SIGHUP)
     if hasattr(os, "SCHED_BATCH"):  # or Granian's threads and this one would interrupt each other at every request
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -168,14 +168,21 @@ def test_a_server_that_is_still_starting_outlives_sighup_and_stops_cleanly(colou
         assert (script.stdout.read(), script.wait(30)) == ("stopped\n", 0)
 
 
-def test_a_stop_while_a_worker_loads_is_no_failure(colours):
+@pytest.mark.parametrize(
+    "stall",
+    [
+        "import fmx.server.served_model as served; served.ServedModel.__init__ = lambda *_: pause(30)",
+        "import fmx.server.app as app; app.App.__rsgi_init__ = lambda *_: pause(0.5)",
+    ],
+    ids=["while it loads", "just before its loop runs"],
+)
+def test_a_worker_that_is_still_starting_stops_cleanly(colours, stall):
     Path("sitecustomize.py").write_text(
-        "import pathlib, time, fmx.server.served_model as served\n"
-        "served.ServedModel.__init__ = lambda *_: (pathlib.Path('loading').touch(), time.sleep(30))"
+        f"import pathlib, time\ndef pause(seconds): pathlib.Path('paused').touch(); time.sleep(seconds)\n{stall}"
     )
     command = [*FMX, "serve", "-m", colours, "--port", "0", "--workers", "1"]
     with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": "."}) as server:
-        while server.poll() is None and not Path("loading").exists():
+        while server.poll() is None and not Path("paused").exists():
             time.sleep(0.01)
         server.terminate()
         assert server.wait(20) == 0

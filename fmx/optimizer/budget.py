@@ -98,7 +98,8 @@ class Reference:
         right = chance_of(self._answers, self._sure) if targets is None else agree(self._answers, targets)
         error = (np.sum(1.0 - right) + 0.5) / len(logits)
         doubt = float(np.clip(math.sqrt(_UNMEMORISED_ERROR / error), _LEAST_DOUBT, _MOST_DOUBT))
-        self.doubt, self._trained_on = doubt if trained_on else 1.0, trained_on
+        self.doubt = doubt if trained_on else 1.0
+        self.can_judge = targets is not None and not trained_on  # whether a candidate knows more than the original
 
     def say(self, logits: np.ndarray) -> float:
         """Return the least say that the labels allow a candidate, from its logits on the first pictures.
@@ -106,7 +107,7 @@ class Reference:
         One that is the original plus noise has none. One that sees what the original misses has some, and then it is
         often right where it is sure and the original is not. Every label bears on that, not only the few that change.
         """
-        if self._targets is None or self._trained_on or not np.isfinite(logits).all():
+        if self._targets is None or not self.can_judge or not np.isfinite(logits).all():
             return 0.0
         own, targets = self._logits[: len(logits)], self._targets[: len(logits)]
         misfits = np.array([surprise(self._scoring, self._blended(own, logits, say), targets) for say in _SAYS])

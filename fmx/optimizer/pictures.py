@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +17,26 @@ from fmx.data.duplicates import distinct, without_copies_of
 from fmx.optimizer.budget import images_to_confirm
 from fmx.runtime.classifier import Classifier
 
+
+class _Allowance(NamedTuple):
+    """The arithmetic that a network may spend on a set of pictures. It bounds a search's time."""
+
+    total_flops: float
+    fewest: int
+    most: int
+    heavy_flops: float = math.inf  # past this, the work on its weights leaves ever less time for pictures
+
+    def pictures(self, flops: int) -> int:
+        return int(np.clip(self.total_flops / max(flops, flops**2 / self.heavy_flops, 1), self.fewest, self.most))
+
+
 BATCH, MIN_IMAGES = 8, 32
-# The arithmetic that the original may spend on each set, and the least and most pictures. It bounds a search's time.
-_CALIBRATION, _CHOICE, _CONFIRMATION = (14e12, 256, 4096), (6e12, 400, 2000), (16e12, 2500, 20_000)
-_PRUNING = (2.7e12, 256, 2048)
+_CALIBRATION = _Allowance(14e12, 256, 4096)
+_CHOICE = _Allowance(6e12, 400, 2000, heavy_flops=4e9)
+_CONFIRMATION = _Allowance(16e12, 2500, 20_000, heavy_flops=4e9)
+_PRUNING = _Allowance(2.7e12, 256, 2048, heavy_flops=1.6e9)
+_REFITTING = _Allowance(2e12, 512, 4096)
 _PRUNING_PIXELS, _MOST_FOR_TRAINING = 38_000_000, 50_000
-_HEAVY_FLOPS = 4e9  # past this, the work on the weights leaves ever less time for pictures
 _TIMED = 512
 _SHARES = {"with others to confirm on": (0.75, 0.25), "alone": (0.2, 0.2)}  # of the training pictures
 
@@ -48,9 +62,13 @@ class Splits:
             spare = without_copies_of(others, spare)
         return self.calibration.joined(spare.readable())
 
+    def for_refitting(self, flops: int) -> Dataset:
+        """Return the first calibration pictures: the more of them, the further a network has been cut down."""
+        return self.calibration.select(slice(_REFITTING.pictures(flops)))
+
     def for_pruning(self, flops: int, size: tuple[int, int]) -> int:
         """Return how many calibration pictures pruning has time for."""
-        most = min(len(self.calibration), _affordable(_PRUNING, flops), _PRUNING_PIXELS // math.prod(size))
+        most = min(len(self.calibration), _PRUNING.pictures(flops), _PRUNING_PIXELS // math.prod(size))
         return most // BATCH * BATCH
 
 
@@ -108,10 +126,10 @@ def gather_pictures(
 def split_images(
     training: Dataset, held_out: Dataset | None, flops: int, budget: float, test: Dataset | None = None
 ) -> Splits:
-    most_confirmation = max(_affordable(_CONFIRMATION, flops), 2 * images_to_confirm(budget))
+    most_confirmation = max(_CONFIRMATION.pictures(flops), 2 * images_to_confirm(budget))
     shares = _SHARES["with others to confirm on" if held_out else "alone"]
     calibrate, choose = (
-        min(len(training) * share, _affordable(cap, flops))
+        min(len(training) * share, cap.pictures(flops))
         for share, cap in zip(shares, (_CALIBRATION, _CHOICE), strict=True)
     )
     drawn = training.shuffled().select(slice(math.ceil(calibrate + choose) + (0 if held_out else most_confirmation)))
@@ -127,7 +145,3 @@ def split_images(
         raise FmxError(f"no picture of {confirmation.origin} can be read")
     spare = training.shuffled().select(slice(len(drawn), None))
     return Splits(calibration, choice, confirmation, spare, bool(held_out), test)
-
-
-def _affordable(cap: tuple[float, int, int], flops: int) -> int:
-    return int(np.clip(cap[0] / max(flops, flops**2 / _HEAVY_FLOPS, 1), cap[1], cap[2]))

@@ -70,16 +70,19 @@ class Trials:
 
     def say(self, single: Candidate) -> float:
         """One that only rounds the original knows nothing more."""
-        if single.departure == "fitted" and single not in self._says:
+        if single.departure == "fitted" and single not in self._says and self.reference("confirmation").can_judge:
             self._says[single] = self.reference("confirmation").say(self.logits(single, "timing"))
         return self._says.get(single, 0.0)
 
     def risk(self, candidate: Candidate) -> float:
         """Forecast the loss, from the errors on the choice pictures, and the original's leads on unseen ones."""
-        first, margin = (candidate.stages.first, candidate.stages.margin) if candidate.stages else (candidate, 0.0)
-        errors = self.reference("choice").lead_errors(self.logits(first, "choice"))
-        own = self.reference("confirmation").risk(errors, margin, self.say(first))
-        return own + self.risk(candidate.stages.second) if candidate.stages else own
+        if stages := candidate.stages:
+            return self.own_risk(stages.first, stages.margin, self.say(stages.first)) + self.risk(stages.second)
+        return self.own_risk(candidate, say=self.say(candidate))
+
+    def own_risk(self, single: Candidate, margin: float = 0.0, say: float = 0.0) -> float:
+        errors = self.reference("choice").lead_errors(self.logits(single, "choice"))
+        return self.reference("confirmation").risk(errors, margin, say)
 
     def passed_on(self, first: Candidate, margin: float) -> float:
         return float(np.mean(self._goes_on(first, margin, "timing")))

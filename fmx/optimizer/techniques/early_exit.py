@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fmx.data.datasets import Dataset
 from fmx.graph import graphs
 from fmx.graph.exits import ended_at, feature_width, possible_exits, with_pooled
+from fmx.graph.layer_table import total_flops
 from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.least_squares import Fit, best_ridge
 from fmx.optimizer.techniques.refitting import finished
@@ -20,13 +21,15 @@ _PICTURES, _PICTURES_PER_CLASS = 1024, 20
 _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this power, on five flower networks
 _FAITHFUL_SHARE = 0.9  # of the budget; the exit needs the rest
 _MIDWAY_AT_BEST = 0.65  # of the whole network's time
+_SURE_FIT = 0.85  # of the latency bound; a pair that is any nearer may be past it when it is timed again
 _SAFE_LEAD = 2.6  # times the root of an exit's squared error; measured on MobileNetV3
 
 
 def end_early(bench: Workbench, draft: Draft) -> Proposals:
     if not (exits := _exits(bench, draft.graph, draft.candidate)):
         return draft
-    fits = _fits(bench, draft, draft.graph, exits, _PICTURES)
+    pictures = bench.trials.splits.for_refitting(total_flops(draft.graph)).select(slice(_PICTURES))
+    fits = _fits(bench, draft, draft.graph, exits, pictures)
     own, least = bench.trials.ms(draft.candidate), min(fit.miss for fit in fits.values()) + 1e-30
     passed_on = np.clip(promised_ms(bench, draft.candidate, draft.earlier) - own, own / 2, 2 * own)
     # An exit saves some of the first stage's own time, and its errors pass more pictures on.
@@ -44,13 +47,13 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
     faithful = [each for each in draft.earlier if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget]
     if bench.one_stage or not faithful:
         return draft
-    whole, rival = min(faithful, key=trials.ms), quickest_of_all(bench, draft.earlier, bench.latency_bound)
+    whole, rival = min(faithful, key=trials.ms), quickest_of_all(bench, draft.earlier, _SURE_FIT * bench.latency_bound)
     if rival and trials.ms(rival) < _MIDWAY_AT_BEST * trials.ms(whole):
         return draft
     assert whole.graph is not None and whole.file.card is not None
     if not (exits := _exits(bench, whole.graph, whole)):
         return draft
-    fits, costs = _fits(bench, draft, whole.graph, exits), {}
+    fits, costs = _fits(bench, draft, whole.graph, exits, trials.splits.calibration), {}
     for at, features in _features(bench, whole.graph, exits, trials.splits.timing).items():
         leads = trials.scoring.margins(trials.scoring.logits(features @ fits[at].weight.T + fits[at].bias))
         costs[at] = exits[at] + (1 - exits[at]) * np.mean(leads < _SAFE_LEAD * np.sqrt(fits[at].miss))
@@ -84,9 +87,10 @@ def _features(
 
 
 def _fits(
-    bench: Workbench, draft: Draft, model: ir.Model, exits: Collection[ir.Value], count: int | None = None
+    bench: Workbench, draft: Draft, model: ir.Model, exits: Collection[ir.Value], pictures: Dataset
 ) -> dict[ir.Value, Fit]:
-    pictures, wanted = bench.trials.splits.calibration.select(slice(count)), bench.wanted(draft)[:count]
+    """`pictures` are the first of the calibration ones."""
+    wanted = bench.wanted(draft)[: len(pictures)]
     return {at: best_ridge(rows, wanted) for at, rows in _features(bench, model, exits, pictures).items()}
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.core.card import Precision
+from fmx.data.datasets import Dataset
 from fmx.graph import graphs
 from fmx.graph.features import classifier_layer, feature_count
+from fmx.graph.layer_table import total_flops
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.least_squares import MAX_UNKNOWNS, best_ridge
 from fmx.optimizer.techniques.quantization import Quantizer
@@ -22,7 +24,8 @@ def finished(bench: Workbench, draft: Draft, faithful: bool = False) -> Draft:
         graph, steps = quantizer.quantized(draft.int8)
 
     if not faithful:
-        graph = _with_refitted_classifier(bench, graph, bench.wanted(draft))
+        pictures = bench.trials.splits.for_refitting(total_flops(draft.graph))
+        graph = _with_refitted_classifier(bench, graph, pictures, bench.wanted(draft)[: len(pictures)])
     precision: Precision = "int8" if draft.int8 else "fp32"
     candidate = bench.candidate(
         ", ".join([*draft.names, precision.upper()]), graph, precision, [*draft.steps, *steps], "fitted"
@@ -30,11 +33,11 @@ def finished(bench: Workbench, draft: Draft, faithful: bool = False) -> Draft:
     return replace(draft, candidate=candidate)
 
 
-def _with_refitted_classifier(bench: Workbench, model: ir.Model, wanted: np.ndarray) -> ir.Model:
+def _with_refitted_classifier(bench: Workbench, model: ir.Model, pictures: Dataset, wanted: np.ndarray) -> ir.Model:
     """A picture gives a convolution many rows to fit, but the last layer only one, so it gains from more pictures."""
     model = model.clone()
     if (node := classifier_layer(model)) and feature_count(model) <= MAX_UNKNOWNS:
-        rows = bench.outputs(graphs.up_to(model, graphs.operand(node)), bench.trials.splits.calibration)
+        rows = bench.outputs(graphs.up_to(model, graphs.operand(node)), pictures)
         weight, bias = graphs.weights(node)
         correction = best_ridge(rows, wanted - (rows @ weight.T + bias))
         graphs.set_weights(node, weight + correction.weight, bias + correction.bias)

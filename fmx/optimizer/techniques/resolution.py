@@ -11,6 +11,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 _SCALES = (4 / 7, 5 / 7, 3 / 7, 6 / 7)  # of the side; from 224, these are 128, 160, 96 and 192
 _CENTRE = 6 / 7  # things look nearer to the size that the network knows; tuned on ResNet-18 and MobileNetV3
 _SMALLEST_SIDE = 16
+_WITHIN_REACH = 3  # times the budget; one size up roughly halves the loss
 
 
 def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
@@ -41,7 +42,10 @@ def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
             centre = None if riskier is centred else centre
             del drafts[next(each for each in drafts if each.candidate is riskier)]
         for size in sizes[1:]:
-            best = drafts[most_promising(bench, list(drafts), AFTER_EVERY_CUT)]
+            leader = most_promising(bench, list(drafts), AFTER_EVERY_CUT)
+            best = drafts[leader]
+            if size == ladder[-2] and bench.forecast(leader.candidate) > _WITHIN_REACH * bench.budget:
+                continue  # it is too slow for a first stage, and would not do alone
             if abs(ladder.index(size) - ladder.index(best)) == 1 or (best == recipe.size and size > sizes[0]):
                 yield tried(size, centre if centre and size < centre else None)
     except Decline as reason:

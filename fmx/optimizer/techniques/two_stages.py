@@ -16,7 +16,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 # The shares of the pictures that go on. Each step costs a few percent of the time.
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
-_OVERRUN_POWER, _JOINING_COST = 3, 1.08
+_OVERRUN_POWER, _JOINING_COST = 6, 1.08
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
 AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 
@@ -24,20 +24,27 @@ AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 def plans(bench: Workbench, draft: Draft) -> Proposals:
     """Propose the most promising first stage, at every margin, before its best second stage and its safest.
 
-    Joined, two stages can take longer than apart. So the best pair with time to spare is proposed too.
+    Joined, two stages can take longer than apart. So the best pair with time to spare is proposed too, and any network
+    that answers midway.
     """
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
     trials.retime([trials.original, *singles])
-    pairs = []
-    for bound in (bench.latency_bound, bench.latency_bound / _JOINING_COST):
-        if (plan := quickest_of_all(bench, singles, bound)) and (best := plan.stages):
-            safest = min(_second_stages(bench, best.first, singles, bound), key=trials.risk)
+    pairs, fields = [], [(singles, bench.latency_bound), (singles, _roomy_bound(bench))]
+    fields += [((each, each.start_of), bench.latency_bound) for each in singles if each.start_of]
+    for field, bound in fields:
+        if (plan := quickest_of_all(bench, field, bound)) and (best := plan.stages):
+            safest = min(_second_stages(bench, best.first, field, bound), key=trials.risk)
             pairs += [(best.first, safest), (best.first, best.second)]
     for first, second in dict.fromkeys(pairs):
         yield from _at_each_margin(bench, first, second, built(bench, _plan(first, second, _ANY_LEAD)))
     return draft
+
+
+def _roomy_bound(bench: Workbench) -> float:
+    """Return what two stages may take apart, if they are to be sure of keeping the latency bound once joined."""
+    return bench.latency_bound / _JOINING_COST
 
 
 def quickest_of_all(bench: Workbench, singles: Sequence[Candidate], slowest: float) -> Candidate | None:
@@ -65,7 +72,7 @@ def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candid
         saved = (1 - left) * trials.ms(candidate)
 
     def overrun(way: Candidate) -> float:
-        return max(1, (trials.slowest_ms(way) - saved) / bench.latency_bound)
+        return max(1, (trials.slowest_ms(way) - saved) / (_roomy_bound(bench) if way.stages else bench.latency_bound))
 
     return min(((trials.ms(way) - saved) * overrun(way) ** _OVERRUN_POWER for way in ways), default=math.inf)
 

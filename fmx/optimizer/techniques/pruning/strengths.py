@@ -68,7 +68,10 @@ class _Strengths:
 
 def make_room(bench: Workbench, draft: Draft) -> Proposals:
     """Two stages must fit in the original's time. Where INT8 gains little, the second has to be trimmed for that."""
-    if bench.one_stage or bench.trials.ms(draft.candidate) < _CRAMPED * bench.latency_bound:
+    if bench.one_stage:
+        return draft
+    bench.trials.retime([bench.trials.original], seconds=2)  # the room is a small difference, which all else turns on
+    if bench.trials.ms(draft.candidate) < _CRAMPED * bench.latency_bound:
         return draft
     try:
         strengths = _Strengths(bench, draft, slightly=True)
@@ -111,8 +114,11 @@ def _best_to_train(bench: Workbench, drafts: list[Draft], singles: list[Candidat
 
 
 def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:
-    """A network with channels to spare at a smaller size has them at its own, where it can be the second stage."""
-    risks = np.array([bench.trials.risk(each.candidate) for each in drafts.values()])
+    """A network with channels to spare at a smaller size has them at its own, where it can be the second stage.
+
+    Says are left out: they would hide the errors that pruning adds.
+    """
+    risks = np.array([bench.trials.own_risk(each.candidate) for each in drafts.values()])
     added = np.maximum.accumulate(risks - np.minimum.accumulate(risks))
     return float(np.interp(_SECOND_STAGE_RISK * bench.budget, added, list(drafts)))
 
@@ -122,7 +128,7 @@ def _while_it_pays(bench: Workbench, strengths: _Strengths) -> Iterator[Candidat
     draft, greatest = strengths.drafts[1], strengths.greatest
     singles, speedup = list(draft.earlier), _FIRST_SPEEDUP
     if draft.names:
-        weights = sum(layer.parameters for layer in describe(draft.graph)[0])
+        weights = sum(layer.parameters for layer in describe((draft.uncut or draft).graph)[0])
         speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
     best = promised_ms(bench, draft.candidate, singles)
     for _ in range(_MOST_STRENGTHS if min(speedup, greatest) > WORTHWHILE else 0):

@@ -153,7 +153,7 @@ def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypa
 
 
 def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
-    bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(risk=float))
+    bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(own_risk=float))
     drafts = {speedup: SimpleNamespace(candidate=risk) for speedup, risk in {1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}.items()}
     assert _harmless_speedup(bench, drafts) == pytest.approx(3.5)
 

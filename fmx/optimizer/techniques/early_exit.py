@@ -42,17 +42,27 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
-    """Where no separate first stage fits in the slowest picture's time, use the start of the second: that is free."""
+    """Where no separate first stage fits in the slowest picture's time, use the start of the second: that is free.
+
+    A trimmed network may fail to be confirmed, so an untrimmed one gets an exit too.
+    """
     trials = bench.trials
     faithful = [each for each in draft.earlier if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget]
     if bench.one_stage or not faithful:
         return draft
-    whole, rival = min(faithful, key=trials.ms), quickest_of_all(bench, draft.earlier, _SURE_FIT * bench.latency_bound)
-    if rival and trials.ms(rival) < _MIDWAY_AT_BEST * trials.ms(whole):
-        return draft
+    untrimmed = [each for each in faithful if each.departure != "fitted"] or faithful
+    quickest, surest = (min(each, key=trials.ms) for each in (faithful, untrimmed))
+    rival = quickest_of_all(bench, draft.earlier, _SURE_FIT * bench.latency_bound)
+    if not rival or trials.ms(rival) >= _MIDWAY_AT_BEST * trials.ms(quickest):
+        yield from filter(None, (_start_of(bench, draft, each) for each in dict.fromkeys([quickest, surest])))
+    return draft
+
+
+def _start_of(bench: Workbench, draft: Draft, whole: Candidate) -> Candidate | None:
+    trials = bench.trials
     assert whole.graph is not None and whole.file.card is not None
     if not (exits := _exits(bench, whole.graph, whole)):
-        return draft
+        return None
     fits, costs = _fits(bench, draft, whole.graph, exits, trials.splits.calibration), {}
     for at, features in _features(bench, whole.graph, exits, trials.splits.timing).items():
         leads = trials.scoring.margins(trials.scoring.logits(features @ fits[at].weight.T + fits[at].bias))
@@ -60,8 +70,7 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
     best = min(costs, key=costs.__getitem__)
     graph, step = _ended(whole.graph, best, fits[best])
     name, steps = f"{whole.name}, up to {exits[best]:.0%}", [*bench.steps_of(whole), step]
-    yield replace(bench.candidate(name, graph, whole.file.card.precision, steps, "fitted"), start_of=whole)
-    return draft
+    return replace(bench.candidate(name, graph, whole.file.card.precision, steps, "fitted"), start_of=whole)
 
 
 def _exits(bench: Workbench, model: ir.Model, built: Candidate) -> dict[ir.Value, float]:

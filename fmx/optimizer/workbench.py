@@ -21,7 +21,7 @@ from fmx.profiler.layers import profile_layers
 from fmx.runtime.engines.devices import open_session
 
 _RANGE_BATCHES = 16
-_FAITHFUL = 0.15  # points
+_FAITHFUL = 0.5  # points; what learns from it has errors several times as large
 WORTHWHILE = 1.03  # a smaller gain in speed is within the noise of timing it
 
 

@@ -1,6 +1,7 @@
 """INT8 for the CPU: which range method, which layers stay in float, and whether to merge branches."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from fmx.graph.passes import fast_stem, pointwise_as_linear, pool_as_convolution
 from fmx.graph.passes.runner import Rewrite
 from fmx.graph.simplification import MERGE_BRANCHES, run_passes
 from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
-from fmx.optimizer.techniques.precision.calibration import RANGE_METHODS, WIDEST_COVARIANCE, observe
+from fmx.optimizer.techniques.precision.calibration import WIDEST_COVARIANCE, observe
 from fmx.optimizer.techniques.precision.equalization import equalized
 from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
@@ -54,16 +55,23 @@ def balanced(bench: Workbench, graph: ir.Model, step: int = 1) -> ir.Model:
 
 
 def int8(bench: Workbench, draft: Draft) -> Proposals:
-    trials, quantizer, tried = bench.trials, Quantizer(bench, draft.graph), []
-    for method in RANGE_METHODS:
+    trials, quantizer, tried = bench.trials, Quantizer(bench, draft.graph), list[Draft]()
+
+    def error(each: Draft) -> float:
+        return trials.reference("choice").lead_errors(trials.logits(each.candidate, "choice")).mean()
+
+    def methods() -> Iterator[str]:
+        yield from ("light clipping", "least squares")
+        yield "heavy clipping" if error(tried[1]) < error(tried[0]) else "min-max"
+
+    for method in methods():
         tried.append(_built(bench, draft, quantizer, Int8Settings(method)))
         yield tried[-1].candidate
         if trials.risk(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget:
             break
         if not bench.is_faster(tried[0].candidate, draft.candidate, _gain_to_repay(bench, tried[0].candidate)):
             return draft
-    choice = trials.reference("choice")
-    best = safest = min(tried, key=lambda each: choice.lead_errors(trials.logits(each.candidate, "choice")).mean())
+    best = safest = min(tried, key=error)
     if not bench.is_faster(best.candidate, draft.candidate):
         return draft
     assert best.int8 is not None

@@ -8,7 +8,7 @@ from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.two_stages import AFTER_EVERY_CUT, most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
-_SCALES = (4 / 7, 5 / 7, 3 / 7, 6 / 7)  # of the side; from 224, these are 128, 160, 96 and 192
+_SCALES = (4 / 7, 5 / 7, 3 / 7, 6 / 7, 2 / 7)  # of the side; from 224, these are 128, 160, 96, 192 and 64
 _CENTRE = 6 / 7  # things look nearer to the size that the network knows; tuned on ResNet-18 and MobileNetV3
 _SMALLEST_SIDE = 16
 _WITHIN_REACH = 3  # times the budget; one size up roughly halves the loss

@@ -15,12 +15,12 @@ from fmx.graph.probe import Probe, by_channel, sample_positions
 from fmx.optimizer.least_squares import Moments, damped
 
 # A range ends where clipping costs as much as the finer steps gain. Peaks matter more than their squared error
-# shows, by a factor that depends on the network, so the search tries several.
-RANGE_METHODS = {"light clipping": 16.0, "min-max": np.inf, "least squares": 1.0}
+# shows in some networks, and less in others, so the search tries several.
+RANGE_METHODS = {"light clipping": 16.0, "min-max": np.inf, "least squares": 1.0, "heavy clipping": 0.12}
 
 _BINS_PER_OCTAVE = 8
 _MAGNITUDES = 2.0 ** (np.arange(-320, 320) / _BINS_PER_OCTAVE)
-_DEEPEST_CLIP = 1 / 4  # of the peak
+_DEEPEST_CLIP = 1 / 8  # of the peak
 _SAMPLED_POSITIONS = 64  # of each picture, for the covariance
 WIDEST_COVARIANCE = 4096  # channels
 _AT_ONCE = 2  # pictures; all the values of eight take over a gigabyte in ResNet-50
@@ -75,7 +75,7 @@ class Activation:
     def range(self, method: str) -> tuple[float, float]:
         if np.isinf(RANGE_METHODS[method]):
             return self.low, self.high
-        limits = self.peak * np.linspace(_DEEPEST_CLIP, 1, 25)
+        limits = self.peak * np.linspace(_DEEPEST_CLIP, 1, 29)
         lows, highs = np.maximum(self.low, -limits), np.minimum(self.high, limits)
         clipping = (np.minimum(_MAGNITUDES, self.peak) - limits[:, None]).clip(0) ** 2 @ self._tail
         rounding = self._nonzero * ((highs - lows) / 255) ** 2 / 12

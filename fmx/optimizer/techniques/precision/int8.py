@@ -34,7 +34,10 @@ def weighted_layers(model: ir.Model) -> list[ir.Node]:
 
 
 def by_sensitivity(model: ir.Model, activations: Activations, method: str) -> list[str]:
-    """Rank the layers by how much of their channels' signal is lost to one shared step, worst first."""
+    """Rank the layers by how much of their channels' signal is lost to one shared step, worst first.
+
+    The first layer leads anyway: every other one amplifies the noise of rounding the picture again.
+    """
 
     def noise(value: ir.Value) -> float:
         activation = activations[graphs.name_of(value)]
@@ -45,7 +48,8 @@ def by_sensitivity(model: ir.Model, activations: Activations, method: str) -> li
     scores = {
         node: noise(graphs.operand(node)) + noise(fused_output(node.outputs[0])) for node in weighted_layers(model)
     }
-    return [graphs.name_of(node) for node in sorted(scores, key=lambda node: -scores[node])]
+    layers = list(scores)
+    return list(map(graphs.name_of, layers[:1] + sorted(layers[1:], key=lambda node: -scores[node])))
 
 
 def quantize(

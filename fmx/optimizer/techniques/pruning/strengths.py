@@ -28,7 +28,7 @@ _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer 
 _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
-_CRAMPED = 0.7  # of the bound on the slowest picture
+_CRAMPED = 0.9  # of the bound on the slowest picture; with more room, a tinier first stage costs less of the budget
 _ROOM_SPEEDUP = 1.15  # about what a fine-tuned network can spare within that risk
 
 

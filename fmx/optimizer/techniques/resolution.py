@@ -11,6 +11,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 _SCALES = (4 / 7, 5 / 7, 3 / 7, 6 / 7, 2 / 7)  # of the side; from 224, these are 128, 160, 96, 192 and 64
 _CENTRE = 6 / 7  # things look nearer to the size that the network knows; tuned on ResNet-18 and MobileNetV3
 _SMALLEST_SIDE = 16
+_LEFT_AT_BEST = 0.25  # of the time, after every cut; measured on EfficientNet and ResNet-50
 _WITHIN_REACH = 3  # times the budget; one size up roughly halves the loss
 
 
@@ -42,7 +43,7 @@ def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
             centre = None if riskier is centred else centre
             del drafts[next(each for each in drafts if each.candidate is riskier)]
         for size in sizes[1:]:
-            leader = most_promising(bench, list(drafts), AFTER_EVERY_CUT)
+            leader = _leader(bench, *drafts)
             best = drafts[leader]
             if size == ladder[-2] and bench.forecast(leader.candidate) > _WITHIN_REACH * bench.budget:
                 continue  # it is too slow for a first stage, and would not do alone
@@ -50,4 +51,11 @@ def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
                 yield tried(size, centre if centre and size < centre else None)
     except Decline as reason:
         log.info(f"going no lower in resolution: {reason}")
-    return most_promising(bench, list(drafts), AFTER_EVERY_CUT)
+    return _leader(bench, *drafts)
+
+
+def _leader(bench: Workbench, full_size: Draft, *smaller: Draft) -> Draft:
+    """The full size makes no first stage. So it leads only if no other would pay, however well the later cuts go."""
+    if most_promising(bench, [full_size, *smaller], _LEFT_AT_BEST) is full_size:
+        return full_size
+    return most_promising(bench, smaller, AFTER_EVERY_CUT)

@@ -21,7 +21,7 @@ _EQUALIZING_BATCHES = 4
 _HASTY_WIDTH = 512  # channels; rounding wider layers with care takes most of the time
 _FEWEST_MERGES = 2  # ResNet-50 has one, which gains nothing
 _NEGLIGIBLE, _COMFORTABLE = 0.2, 0.3  # of the budget
-_REPAYS_ERRORS = 1.3  # the speedup for which INT8 is worth mending, if it is past the budget
+_REPAYS_ERRORS = 1.15  # the speedup for which INT8 past the budget is worth mending: it leaves room for a first stage
 _HOPELESS = 10  # percent of the answers changed
 
 

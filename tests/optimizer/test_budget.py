@@ -6,7 +6,7 @@ import pytest
 
 from fmx.data.datasets import Dataset
 from fmx.optimizer.budget import Loss, Reference, images_to_confirm
-from fmx.optimizer.pictures import _Allowance, split_images
+from fmx.optimizer.pictures import Splits, _Allowance, split_images
 from fmx.optimizer.techniques.pruning.strengths import speedup_for
 from fmx.runtime.scoring import Scoring
 from tests.helpers import sample, swatch
@@ -134,6 +134,11 @@ def test_the_sets_share_no_picture():
 
 def test_a_network_twice_as_heavy_as_a_heavy_one_gets_a_quarter_of_the_pictures():
     assert [_Allowance(8e12, 1, 10**6, 4e9).pictures(n * 10**9) for n in (2, 4, 8)] == [4000, 2000, 500]
+
+
+def test_a_refit_gets_more_pictures_the_more_a_network_is_cut_down():
+    splits = Splits(*[sample().select(np.arange(3000) % 200)] * 4, is_held_out=True)
+    assert [len(splits.for_refitting(flops)) for flops in (10**10, 10**9, 10**8)] == [512, 2000, 3000]
 
 
 def test_each_set_gets_its_part_of_a_large_and_mostly_unreadable_folder():

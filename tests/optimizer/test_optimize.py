@@ -1,5 +1,6 @@
 """The search's decisions, on pictures that are drawn afresh for each purpose."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -193,6 +194,41 @@ def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model,
     assert result.test.drop < 0.5
     fmx.calibrate("o.onnx", data, "calibrated.onnx")
     assert loss("o.onnx", "calibrated.onnx") == 0
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_an_answer_midway_outlasts_a_quicker_network_that_fails(shapes_model, data, clock, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quicker", 0), answer_midway, two_stages.plans])
+    clock(lambda file: arithmetic(file) * (0.9 if "quicker" in " ".join(file.card.steps) else 1))
+    loss_of, risk_of = Trials.loss, Trials.risk
+    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + 0.2 * (each.name == "quicker"))
+    monkeypatch.setattr(
+        Trials,
+        "loss",
+        lambda self, each, *rest: replace(loss_of(self, each, *rest), doubt=1e6 if "quicker" in each.name else 1),
+    )
+    bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
+    chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound).chosen
+    assert chosen.name.startswith("two stages: FP32, up to")
+
+
+@pytest.mark.parametrize(("first_ms", "is_shrunk"), [(0.36, True), (0.98, False)])
+def test_a_smaller_size_leads_if_later_cuts_could_make_it_fit(
+    shapes_model, data, clock, monkeypatch, first_ms, is_shrunk
+):
+    settled = []
+
+    def note(bench, draft):
+        settled.append(draft)
+        yield from ()
+        return draft
+
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, note])
+    monkeypatch.setattr(Trials, "passed_on", lambda *_: 0.3)
+    monkeypatch.setattr(Workbench, "forecast", lambda _, each: 9 * (each.departure == "fitted" and not each.stages))
+    clock(lambda file: first_ms if "shrink" in " ".join(file.card.steps) else 1)
+    fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=1.08)
+    assert bool(settled[0].names) == is_shrunk
 
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):

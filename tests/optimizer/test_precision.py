@@ -12,7 +12,7 @@ from fmx.graph import graphs
 from fmx.graph.packing import pack
 from fmx.graph.passes import fast_stem
 from fmx.graph.simplification import PLAIN_BRANCHES, run_passes
-from fmx.optimizer.techniques.precision.calibration import observe
+from fmx.optimizer.techniques.precision.calibration import Activation, observe
 from fmx.optimizer.techniques.precision.fp16 import overflowing_layer, to_fp16
 from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
 from fmx.optimizer.techniques.precision.rounding import round_weights
@@ -60,6 +60,19 @@ def test_the_layer_that_loses_most_to_one_shared_step_is_ranked_first():
     ranked = by_sensitivity(model, activations, "min-max")
     worst_kept, best_kept = (quantize(model, activations, "min-max", half) for half in (ranked[:2], ranked[2:]))
     assert relative_error(model, worst_kept) < relative_error(model, best_kept) / 5
+
+
+def test_the_first_layer_is_the_first_to_stay_in_float(calibrated):
+    stem = next(node for node in calibrated[0].graph if node.op_type == "Conv")
+    assert by_sensitivity(*calibrated, "min-max")[0] == stem.name
+
+
+def test_each_range_method_clips_a_long_tail_further():
+    activation = Activation()
+    activation.add(np.random.default_rng(0).lognormal(size=(8, 16, 4000)).astype("f4"))
+    methods = ("min-max", "light clipping", "least squares", "heavy clipping")
+    assert (np.diff([activation.range(method)[1] for method in methods]) <= 0).all()
+    assert activation.range("heavy clipping")[1] < 0.8 * activation.range("least squares")[1]
 
 
 def test_sensitive_layers_can_stay_in_float(calibrated):

@@ -205,7 +205,7 @@ def test_an_answer_midway_outlasts_a_quicker_network_that_fails(shapes_model, da
     monkeypatch.setattr(
         Trials,
         "loss",
-        lambda self, each, *rest: replace(loss_of(self, each, *rest), doubt=1e6 if "quicker" in each.name else 1),
+        lambda self, each, *rest: replace(loss_of(self, each, *rest), expected=5.0 * ("quicker" in each.name)),
     )
     bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
     chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound).chosen

@@ -64,8 +64,7 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
     if precision == "fp32" or not batches:
         batches += [_noise(session, size) for size in _RANDOM_BATCHES]
 
-    worst, error, tolerance = batches[0], 0.0, 0.0
-    worst_ratio, agreements = -1.0, []
+    differences, tolerances, agreements = [], [], []
     for batch in batches:
         with torch.no_grad():
             expected = module(torch.from_numpy(batch.copy())).numpy()
@@ -74,19 +73,22 @@ def compare(module: nn.Module, session: Session, data: Dataset | None = None) ->
         allowed, difference = tolerance_for(expected, precision), float(np.abs(actual - expected).max())
         if precision == "fp32" and allowed < difference <= _MAX_ROUNDING_FACTOR * allowed:
             allowed = max(allowed, 3 * _own_rounding_error(module, batch, expected))
-        ratio = np.nan_to_num(difference / max(allowed, 1e-38), nan=np.inf)
-        if ratio > worst_ratio:
-            worst, tolerance, worst_ratio = batch, allowed, ratio
-        error = float(np.maximum(error, difference))
+        differences.append(difference)
+        tolerances.append(allowed)
         if expected.ndim == 2:
             agreements += _agreements(
                 expected, actual, Scoring.of(session.model), allowed if _MIN_AGREEMENT[precision] == 1 else 0
             )
 
     agreement = float(np.mean(agreements)) if agreements else 1.0
-    passed = bool(worst_ratio <= 1 and agreement >= _MIN_AGREEMENT[precision])
-    layer = None if passed else first_divergence(module, session.model, worst, precision)
-    return Parity(passed, error, tolerance, agreement, layer, sum(map(len, batches)), session.provider)
+    ratios = np.nan_to_num(np.array(differences) / np.maximum(tolerances, 1e-38), nan=np.inf)
+    passed = bool(ratios.max() <= 1 and agreement >= _MIN_AGREEMENT[precision])
+    layer = None if passed else first_divergence(module, session.model, batches[ratios.argmax()], precision)
+    # Each batch has its own tolerance, and the one that is shown must bear the verdict out.
+    tolerance = tolerances[np.argmax(differences if passed else ratios)]
+    return Parity(
+        passed, float(np.max(differences)), tolerance, agreement, layer, sum(map(len, batches)), session.provider
+    )
 
 
 def _agreements(expected: np.ndarray, actual: np.ndarray, scoring: Scoring, tie: float) -> list[bool]:

@@ -1,6 +1,7 @@
 import copy
 import shutil
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,14 @@ def test_tolerances_scale_down_with_tiny_logits():
         network, open_session(ModelFile.read(with_fault("tiny.onnx", "3.bias", lambda bias: 2 * bias)), "cpu")
     )
     assert not parity.passed and parity.max_abs_error < 1e-6 and parity.first_divergence == "3"
+
+
+def test_a_pass_shows_the_tolerance_that_its_largest_error_was_held_to(small, monkeypatch):
+    errors, tolerances = cycle([0.9e-3, 4e-3]), cycle([1e-3, 1e-2])  # the first comes nearer to failing
+    monkeypatch.setattr("fmx.export.parity._run", lambda _, __, expected: expected + next(errors))
+    monkeypatch.setattr("fmx.export.parity.tolerance_for", lambda *_: next(tolerances))
+    parity = compare(small[0], open_session(ModelFile.read(small[1].path), "cpu"))
+    assert parity.passed and "largest error 0.004 (tolerance 0.01)" in str(parity)
 
 
 def test_labelled_pictures_catch_preprocessing_that_both_sides_get_wrong(small):

@@ -40,7 +40,10 @@ class Redrawn(Trials):
             candidate = replace(candidate, stages=replace(candidate.stages, always=None))
         return super().slowest_ms(candidate)
 
-    def retime(self, candidates):
+    def time_afresh(self, candidates):
+        pass
+
+    def retime(self, candidates, seconds, beside):
         pass
 
 
@@ -56,9 +59,11 @@ def run(settings):
 def over_seeds(candidates, bench):
     """Each seed picks the stages and the margin, and climbs, anew. Only its choice meets the test split."""
     singles, losses, speeds = tuple(each for each in candidates if not each.stages), [], []
+    separate = tuple(each for each in singles if not each.start_of)
     for seed in range(SEEDS):
         redrawn = replace(bench, trials=Redrawn(bench.trials, seed))
-        plans = two_stages.plans(redrawn, Draft(singles[0].graph, singles[0], earlier=singles))
+        plans = list(two_stages.plans(redrawn, Draft(singles[0].graph, singles[0], earlier=separate)))
+        plans += [plan for each in singles if each.start_of for plan in two_stages.joined(redrawn, each, each.start_of)]
         chosen = climb([*singles, *plans], redrawn).chosen
         losses.append(redrawn.trials.loss(chosen, "test"))
         speeds.append(redrawn.trials.ms(bench.trials.original) / redrawn.trials.ms(chosen))

@@ -26,9 +26,8 @@ _CHANCE_CHANGES = 0.5  # percent of the answers, by which a built file may diffe
 
 def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple[Optimization, ModelFile]:
     trials, splits = bench.trials, bench.trials.splits
-    if trials.is_target:
-        files = (each.stages.always if each.stages else each for each in candidates)
-        trials.time_afresh([trials.original, *dict.fromkeys(filter(None, files))])
+    if trials.is_target and not any(each.stages for each in candidates):  # plans were made on fresh times
+        trials.time_afresh([trials.original, *candidates])
     outcome = climb(candidates, bench)
     plan = outcome.chosen
     if bench.max_latency and trials.slowest_ms(plan) > bench.max_latency:

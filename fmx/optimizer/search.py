@@ -55,8 +55,8 @@ _ON_A_CPU = (
     blocks.drop_blocks,
     strengths.prune,
     training.train,
-    early_exit.answer_midway,
     two_stages.plans,
+    early_exit.answer_midway,
 )
 
 # In order. Each builds on the draft that the one before it settled on.

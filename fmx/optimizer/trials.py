@@ -104,11 +104,11 @@ class Trials:
             return self.ms(stages.always)
         return (0 if stages.is_one_network else self.ms(stages.first)) + _GATE_MS + self.ms(stages.second)
 
-    def retime(self, candidates: Sequence[Candidate], seconds: float = 0.5) -> None:
+    def retime(self, candidates: Sequence[Candidate], seconds: float = 0.5, beside: Candidate | None = None) -> None:
         """A machine's speed drifts. So these are timed beside one that was timed before, and scaled as it was."""
-        yardstick = min((each for each in self._ms if each.departure != "fitted"), key=self.ms, default=None)
+        yardstick = beside or min((each for each in self._ms if each.departure != "fitted"), key=self.ms, default=None)
         times = self.time(list(dict.fromkeys(filter(None, [yardstick, *candidates]))), seconds)
-        drift = times[yardstick] / self._ms[yardstick] if yardstick else 1.0
+        drift = times[yardstick] / self.ms(yardstick) if yardstick else 1.0
         self._ms |= {each: ms / drift for each, ms in times.items()}
 
     def time_afresh(self, candidates: Sequence[Candidate]) -> None:

@@ -65,19 +65,24 @@ class Workbench:
         return candidate.file.card.steps[len(self.card.steps) :]
 
     def forecast(self, candidate: Candidate) -> float:
-        """Predict what the confirmation will charge, from the choice pictures."""
+        """Predict what the confirmation will charge, from the choice pictures.
+
+        It takes half of the allowance for chance, since the forecast is cautious too; measured on flower networks.
+        """
         trials = self.trials
         doubt = 1 if trials.splits.is_held_out else trials.reference("choice").doubt
-        return doubt * trials.risk(candidate) + one_picture(len(trials.splits.confirmation))
+        return doubt * trials.risk(candidate) + one_picture(len(trials.splits.confirmation)) / 2
 
     def teacher(self, draft: Draft) -> Candidate:
         """Return the quickest candidate that can stand in for the original."""
         faithful = [each for each in draft.earlier if each.departure != "fitted" and self.trials.risk(each) < _FAITHFUL]
         return min(faithful or draft.earlier[:1], key=self.trials.ms)
 
-    def wanted(self, draft: Draft) -> np.ndarray:
-        """Return what a cut-down graph should give on the calibration pictures."""
-        logits = self.trials.logits(self.teacher(draft), "calibration")
+    def wanted(self, draft: Draft, pictures: int) -> np.ndarray:
+        """Return what a cut-down graph should give on the first calibration pictures."""
+        logits = self.trials.logits(self.teacher(draft), "calibration")[:pictures]
+        if self.card.activation in ("softmax", "log-softmax"):  # that shifted each row as no linear layer can
+            logits = logits - logits.mean(axis=1, keepdims=True)
         return logits[:, -graphs.channel_count(draft.graph.graph.outputs[0]) :]  # one score is the second's logit
 
     def outputs(self, graph: ir.Model, pictures: Dataset) -> np.ndarray:

@@ -153,6 +153,21 @@ def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypa
     assert skewed.choice.changed > 5 and mended.choice.changed == 0
 
 
+@pytest.mark.parametrize("activation", [nn.Softmax(1), nn.LogSoftmax(1)])
+def test_a_fit_aims_at_logits_that_a_last_softmax_has_not_bent(shapes_model, data, monkeypatch, activation):
+    def note(bench, draft):
+        seen.extend([bench.wanted(draft, 16), bench.outputs(draft.graph, bench.trials.splits.calibration)[:16]])
+        yield from ()
+        return draft
+
+    seen, network = [], nn.Sequential(shapes_model[0], activation)
+    fmx.export_model(network, "m.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [note])
+    fmx.optimize("m.onnx", data, "o.onnx")
+    wanted, raw = seen
+    np.testing.assert_allclose(wanted, raw - raw.mean(axis=1, keepdims=True), atol=1e-3)
+
+
 def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
     bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(own_risk=float))
     drafts = {speedup: SimpleNamespace(candidate=risk) for speedup, risk in {1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}.items()}
@@ -186,7 +201,7 @@ def test_a_network_ends_early_where_its_last_layers_add_nothing(shapes_model, da
 
 @pytest.mark.usefixtures("layers_cost_their_flops")
 def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model, data, monkeypatch):
-    monkeypatch.setitem(TECHNIQUES, "cpu", [answer_midway, two_stages.plans])
+    monkeypatch.setitem(TECHNIQUES, "cpu", [two_stages.plans, answer_midway])
     # An exit that shares the work fits in this bound, and one that repeats it does not.
     bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
     result = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound)
@@ -197,8 +212,26 @@ def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model,
 
 
 @pytest.mark.usefixtures("layers_cost_their_flops")
+@pytest.mark.parametrize(("joined_ms", "winner"), [(10.2, "quick; then FP32"), (12, "then the rest")])
+def test_a_network_answers_midway_only_if_the_joined_pair_overruns(
+    shapes_model, data, clock, monkeypatch, joined_ms, winner
+):
+    def milliseconds(file):
+        steps = " ".join(file.card.steps)
+        if file.card.second_stage:
+            return joined_ms if "quick" in steps else 10.1
+        return 0.1 if "quick" in steps else 6 if "end early" in steps else 10
+
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quick", 2.5), two_stages.plans, answer_midway])
+    clock(milliseconds)
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=11.5)
+    assert winner in result.chosen.name
+    assert any("up to" in each.name for each in result.candidates) == (joined_ms > 11.5)
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
 def test_an_answer_midway_outlasts_a_quicker_network_that_fails(shapes_model, data, clock, monkeypatch):
-    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quicker", 0), answer_midway, two_stages.plans])
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quicker", 0), two_stages.plans, answer_midway])
     clock(lambda file: arithmetic(file) * (0.9 if "quicker" in " ".join(file.card.steps) else 1))
     loss_of, risk_of = Trials.loss, Trials.risk
     monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + 0.2 * (each.name == "quicker"))

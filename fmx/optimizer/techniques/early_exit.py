@@ -13,7 +13,7 @@ from fmx.graph.layer_table import total_flops
 from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.least_squares import Fit, best_ridge
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising, promised_ms, quickest_of_all
+from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, joined, most_promising, promised_ms
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = np.linspace(0.5, 0.9, 9)  # of the time; one exit is weighed between each two
@@ -21,7 +21,6 @@ _PICTURES, _PICTURES_PER_CLASS = 1024, 20
 _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this power, on five flower networks
 _FAITHFUL_SHARE = 0.9  # of the budget; the exit needs the rest
 _MIDWAY_AT_BEST = 0.65  # of the whole network's time
-_SURE_FIT = 0.85  # of the latency bound; a pair that is any nearer may be past it when it is timed again
 _SAFE_LEAD = 2.6  # times the root of an exit's squared error; measured on MobileNetV3
 
 
@@ -42,19 +41,24 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
-    """Where no separate first stage fits in the slowest picture's time, use the start of the second: that is free.
+    """Where no separate first stage fitted in the slowest picture's time, use the start of the second: that is free.
 
     A trimmed network may fail to be confirmed, so an untrimmed one gets an exit too.
     """
-    trials = bench.trials
-    faithful = [each for each in draft.earlier if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget]
+    trials, singles = bench.trials, [each for each in draft.earlier if not each.stages]
+    faithful = [each for each in singles if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget]
     if bench.one_stage or not faithful:
         return draft
     untrimmed = [each for each in faithful if each.departure != "fitted"] or faithful
     quickest, surest = (min(each, key=trials.ms) for each in (faithful, untrimmed))
-    rival = quickest_of_all(bench, draft.earlier, _SURE_FIT * bench.latency_bound)
-    if not rival or trials.ms(rival) >= _MIDWAY_AT_BEST * trials.ms(quickest):
-        yield from filter(None, (_start_of(bench, draft, each) for each in dict.fromkeys([quickest, surest])))
+    fitting = (each for each in draft.earlier if trials.slowest_ms(each) <= bench.latency_bound)
+    to_beat = _MIDWAY_AT_BEST * trials.ms(quickest)
+    if any(trials.ms(each) < to_beat and bench.forecast(each) <= bench.budget for each in fitting):
+        return draft
+    for whole in dict.fromkeys([quickest, surest]):
+        if start := _start_of(bench, draft, whole):
+            yield start
+            yield from joined(bench, start, whole)
     return draft
 
 
@@ -98,8 +102,7 @@ def _features(
 def _fits(
     bench: Workbench, draft: Draft, model: ir.Model, exits: Collection[ir.Value], pictures: Dataset
 ) -> dict[ir.Value, Fit]:
-    """`pictures` are the first of the calibration ones."""
-    wanted = bench.wanted(draft)[: len(pictures)]
+    wanted = bench.wanted(draft, len(pictures))
     return {at: best_ridge(rows, wanted) for at, rows in _features(bench, model, exits, pictures).items()}
 
 

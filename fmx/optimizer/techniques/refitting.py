@@ -25,7 +25,7 @@ def finished(bench: Workbench, draft: Draft, faithful: bool = False) -> Draft:
 
     if not faithful:
         pictures = bench.trials.splits.for_refitting(total_flops(draft.graph))
-        graph = _with_refitted_classifier(bench, graph, pictures, bench.wanted(draft)[: len(pictures)])
+        graph = _with_refitted_classifier(bench, graph, pictures, bench.wanted(draft, len(pictures)))
     precision: Precision = "int8" if draft.int8 else "fp32"
     candidate = bench.candidate(
         ", ".join([*draft.names, precision.upper()]), graph, precision, [*draft.steps, *steps], "fitted"

@@ -17,6 +17,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
 _OVERRUN_POWER, _JOINING_COST = 6, 1.08
+_JOINED_SECONDS = 2.0  # whether a pair keeps the bound can turn on a few percent
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
 AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 
@@ -24,22 +25,27 @@ AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 def plans(bench: Workbench, draft: Draft) -> Proposals:
     """Propose the most promising first stage, at every margin, before its best second stage and its safest.
 
-    Joined, two stages can take longer than apart. So the best pair with time to spare is proposed too, and any network
-    that answers midway.
+    Joined, two stages can take longer than apart. So the best pair with time to spare is proposed too.
     """
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
-    trials.retime([trials.original, *singles])
-    pairs, fields = [], [(singles, bench.latency_bound), (singles, _roomy_bound(bench))]
-    fields += [((each, each.start_of), bench.latency_bound) for each in singles if each.start_of]
-    for field, bound in fields:
-        if (plan := quickest_of_all(bench, field, bound)) and (best := plan.stages):
-            safest = min(_second_stages(bench, best.first, field, bound), key=trials.risk)
+    trials.time_afresh([trials.original, *singles])
+    pairs = []
+    for bound in (bench.latency_bound, _roomy_bound(bench)):
+        if (plan := quickest_of_all(bench, singles, bound)) and (best := plan.stages):
+            safest = min(_second_stages(bench, best.first, singles, bound), key=trials.risk)
             pairs += [(best.first, safest), (best.first, best.second)]
     for first, second in dict.fromkeys(pairs):
-        yield from _at_each_margin(bench, first, second, built(bench, _plan(first, second, _ANY_LEAD)))
+        yield from joined(bench, first, second)
     return draft
+
+
+def joined(bench: Workbench, first: Candidate, second: Candidate) -> Iterator[Candidate]:
+    """Yield a pair's plans, once its file has been timed beside the original, which bounds it."""
+    always = built(bench, _plan(first, second, _ANY_LEAD))
+    bench.trials.retime([always], _JOINED_SECONDS, beside=bench.trials.original)
+    yield from _at_each_margin(bench, first, second, always)
 
 
 def _roomy_bound(bench: Workbench) -> float:

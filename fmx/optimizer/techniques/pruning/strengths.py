@@ -70,7 +70,8 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
     """Two stages must fit in the original's time. Where INT8 gains little, the second has to be trimmed for that."""
     if bench.one_stage:
         return draft
-    bench.trials.retime([bench.trials.original], seconds=2)  # the room is a small difference, which all else turns on
+    if not bench.max_latency:  # the room is a small difference, which all else turns on
+        bench.trials.retime([bench.trials.original], seconds=2)
     if bench.trials.ms(draft.candidate) < _CRAMPED * bench.latency_bound:
         return draft
     try:

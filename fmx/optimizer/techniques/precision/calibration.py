@@ -5,6 +5,7 @@ calibrators each make a pass of their own, and its histogram ones hold every act
 """
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx_ir as ir
@@ -100,10 +101,15 @@ def observe(
         graphs.name_of(value): Activation(widest_covariance if value in mixed else 0)
         for value in (*model.graph.inputs, *values)
     }
-    for batch in (each[at : at + _AT_ONCE] for each in batches for at in range(0, len(each), _AT_ONCE)):
-        for name, array in (probe(batch) | {probe.inputs[0]: batch}).items():
-            is_batch = array.ndim > 1 and (len(array) % len(batch) if array.ndim == 2 else len(array) - len(batch)) == 0
-            activations[name].add(
-                by_channel(array, len(batch), array.shape[1]) if is_batch else array.reshape(1, 1, -1)
-            )
+    with ThreadPoolExecutor(threads) as pool:  # the statistics take longer than the network
+        for batch in (each[at : at + _AT_ONCE] for each in batches for at in range(0, len(each), _AT_ONCE)):
+            arrays = probe(batch) | {probe.inputs[0]: batch}
+            shaped = (_with_channels(array, len(batch)) for array in arrays.values())
+            list(pool.map(Activation.add, map(activations.__getitem__, arrays), shaped))
     return activations
+
+
+def _with_channels(array: np.ndarray, pictures: int) -> np.ndarray:
+    """A value that has no part for each picture counts as one channel."""
+    is_batch = array.ndim > 1 and (len(array) % pictures if array.ndim == 2 else len(array) - pictures) == 0
+    return by_channel(array, pictures, array.shape[1]) if is_batch else array.reshape(1, 1, -1)

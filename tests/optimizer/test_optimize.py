@@ -134,6 +134,16 @@ def test_a_pair_that_overruns_the_bound_once_joined_gives_way_to_another(shapes_
     assert chosen.name.startswith("two stages: far") and chosen.slowest_ms == 9.5
 
 
+def test_a_second_stage_that_takes_most_of_the_budget_still_gets_a_first(shapes_model, data, clock, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 1), two_stages.plans])
+    clock(lambda file: 9.5 if file.card.second_stage else {"second": 8, "first": 1.5}.get(file.card.steps[-1], 10))
+    risk_of = Trials.risk
+    monkeypatch.setattr(Trials, "risk", lambda self, each: 0.4 if each.name == "second" else risk_of(self, each))
+    monkeypatch.setattr(Trials, "say", lambda *_: 0.0)
+    candidates = fmx.optimize(shapes_model[1], data, "o.onnx").candidates
+    assert any("first; then second" in each.name for each in candidates)
+
+
 def test_a_second_stage_is_tried_alone_before_any_pair_that_it_is_in(shapes_model, data, clock, monkeypatch):
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 1), two_stages.plans])
     clock(lambda file: 6 if file.card.second_stage else {"second": 5, "first": 1}.get(file.card.steps[-1], 10))

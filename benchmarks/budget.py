@@ -9,7 +9,7 @@ from benchmarks.flowers import exports
 from fmx.optimizer import search
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.confirmation import climb
-from fmx.optimizer.techniques import two_stages
+from fmx.optimizer.techniques import early_exit, two_stages
 from fmx.optimizer.trials import Trials
 
 SEEDS = 20
@@ -40,9 +40,6 @@ class Redrawn(Trials):
             candidate = replace(candidate, stages=replace(candidate.stages, always=None))
         return super().slowest_ms(candidate)
 
-    def time_afresh(self, candidates):
-        pass
-
     def retime(self, candidates, seconds, beside):
         pass
 
@@ -59,12 +56,14 @@ def run(settings):
 def over_seeds(candidates, bench):
     """Each seed picks the stages and the margin, and climbs, anew. Only its choice meets the test split."""
     singles, losses, speeds = tuple(each for each in candidates if not each.stages), [], []
-    separate = tuple(each for each in singles if not each.start_of)
+    draft = Draft(singles[0].graph, singles[0], earlier=tuple(each for each in singles if not each.start_of))
+    starts = {each.start_of: each for each in singles if each.start_of}
     for seed in range(SEEDS):
         redrawn = replace(bench, trials=Redrawn(bench.trials, seed))
-        plans = list(two_stages.plans(redrawn, Draft(singles[0].graph, singles[0], earlier=separate)))
-        plans += [plan for each in singles if each.start_of for plan in two_stages.joined(redrawn, each, each.start_of)]
-        chosen = climb([*singles, *plans], redrawn).chosen
+        so_far = (*draft.earlier, *two_stages.plans(redrawn, draft))
+        with patch.object(early_exit, "_start_of", lambda _bench, _draft, whole: starts.get(whole)):
+            midway = list(early_exit.answer_midway(redrawn, replace(draft, earlier=so_far)))
+        chosen = climb([*so_far, *midway], redrawn).chosen
         losses.append(redrawn.trials.loss(chosen, "test"))
         speeds.append(redrawn.trials.ms(bench.trials.original) / redrawn.trials.ms(chosen))
     worst = max(losses, key=lambda loss: loss.drop)

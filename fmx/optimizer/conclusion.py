@@ -26,11 +26,9 @@ _CHANCE_CHANGES = 0.5  # percent of the answers, by which a built file may diffe
 
 def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple[Optimization, ModelFile]:
     trials, splits = bench.trials, bench.trials.splits
-    if trials.is_target and not any(each.stages for each in candidates):  # plans were made on fresh times
-        trials.time_afresh([trials.original, *candidates])
     outcome = climb(candidates, bench)
     plan = outcome.chosen
-    if bench.max_latency and trials.slowest_ms(plan) > bench.max_latency:
+    if bench.max_latency and not bench.keeps_bound(plan):
         raise FmxError(
             f"nothing within {bench.budget:g} points answers in {bench.max_latency:g} ms, and {plan.name} takes "
             f"{trials.slowest_ms(plan):.2f} ms; raise --max-latency or --max-drop"

@@ -65,7 +65,7 @@ def _ladder(candidates: list[Candidate], bench: Workbench) -> tuple[list[Candida
     record = min(trials.ms(trials.original), trials.ms(candidates[0]))
     # Two stages are never safer than their second alone, even where the forecasts tie.
     for each in sorted(candidates[1:], key=lambda each: (trials.risk(each), bool(each.stages), trials.ms(each))):
-        if trials.slowest_ms(each) > bench.latency_bound:
+        if not bench.keeps_bound(each):
             verdicts[each] = "no faster" if bench.max_latency is None else "past --max-latency"
         elif trials.ms(each) * _EQUALLY_FAST > record:
             verdicts[each] = _forecast_objection(trials.risk(each), bench.budget) or "a safer one is as fast"

@@ -37,12 +37,21 @@ from fmx.optimizer.techniques import (
 )
 from fmx.optimizer.techniques.pruning import strengths
 from fmx.optimizer.trials import Trials
-from fmx.optimizer.workbench import Technique, Workbench
+from fmx.optimizer.workbench import Proposals, Technique, Workbench
 from fmx.runtime.classifier import Classifier
 from fmx.runtime.describing import described
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.engines.session import GPU_DEVICES, DeviceError
 from fmx.runtime.model_file import DEFAULT_MODEL, ModelFile
+
+
+def _time_together(bench: Workbench, draft: Draft) -> Proposals:
+    """Each candidate was timed as it came, and the choice should rest on times from one run."""
+    if bench.trials.is_target:
+        bench.trials.time_afresh([bench.trials.original, *draft.earlier])
+    yield from ()
+    return draft
+
 
 _ON_A_CPU = (
     attention.lean_attention,
@@ -55,6 +64,7 @@ _ON_A_CPU = (
     blocks.drop_blocks,
     strengths.prune,
     training.train,
+    _time_together,
     two_stages.plans,
     early_exit.answer_midway,
 )
@@ -64,8 +74,8 @@ TECHNIQUES: dict[Target, tuple[Technique, ...]] = {
     "cpu": _ON_A_CPU,
     "openvino": _ON_A_CPU,
     "arm": _ON_A_CPU,
-    "cuda": (gpu_precision.fp16,),
-    "tensorrt": (gpu_precision.fp16, gpu_precision.symmetric_int8),
+    "cuda": (gpu_precision.fp16, _time_together),
+    "tensorrt": (gpu_precision.fp16, gpu_precision.symmetric_int8, _time_together),
 }
 
 _USUAL_CANDIDATES, _HEAVY_BYTES = 10, 10_000_000

@@ -96,6 +96,9 @@ class Workbench:
             milliseconds[cost.name] += cost.ms
         return dict(milliseconds)
 
+    def keeps_bound(self, candidate: Candidate) -> bool:
+        return self.trials.slowest_ms(candidate) <= self.latency_bound
+
     def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])
         return self.trials.ms(candidate) * times < self.trials.ms(rival)

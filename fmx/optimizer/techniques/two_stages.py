@@ -30,7 +30,6 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
-    trials.time_afresh([trials.original, *singles])
     pairs = []
     for bound in (bench.latency_bound, _roomy_bound(bench)):
         if (plan := quickest_of_all(bench, singles, bound)) and (best := plan.stages):

@@ -1,0 +1,177 @@
+"""What single techniques propose: refits, exits, sizes, trimming and training."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from torch import nn
+
+import fmx
+from fmx.optimizer.search import TECHNIQUES
+from fmx.optimizer.techniques import training, two_stages
+from fmx.optimizer.techniques.early_exit import answer_midway, end_early
+from fmx.optimizer.techniques.pruning.strengths import _best_to_train, _harmless_speedup, make_room, prune
+from fmx.optimizer.techniques.refitting import finished
+from fmx.optimizer.techniques.resolution import smaller_sizes
+from fmx.optimizer.trials import Trials
+from fmx.optimizer.workbench import Workbench
+from fmx.runtime.model_file import ModelFile
+from tests import shapes
+from tests.helpers import arithmetic
+from tests.optimizer.searching import biased, loss
+
+
+def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypatch):
+    def refitted(bench, draft):
+        skewed = next(biased("skewed", 3)(bench, draft))
+        yield skewed
+        yield finished(bench, draft.changed(skewed.graph, name="refitted")).candidate
+        return draft
+
+    monkeypatch.setitem(TECHNIQUES, "cpu", [refitted])
+    *_, skewed, mended = fmx.optimize(shapes_model[1], data, "o.onnx").candidates
+    assert skewed.choice.changed > 5 and mended.choice.changed == 0
+
+
+@pytest.mark.parametrize("activation", [nn.Softmax(1), nn.LogSoftmax(1)])
+def test_a_fit_aims_at_logits_that_a_last_softmax_has_not_bent(shapes_model, data, monkeypatch, activation):
+    def note(bench, draft):
+        seen.extend([bench.wanted(draft, 16), bench.outputs(draft.graph, bench.trials.splits.calibration)[:16]])
+        yield from ()
+        return draft
+
+    seen, network = [], nn.Sequential(shapes_model[0], activation)
+    fmx.export_model(network, "m.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [note])
+    fmx.optimize("m.onnx", data, "o.onnx")
+    wanted, raw = seen
+    np.testing.assert_allclose(wanted, raw - raw.mean(axis=1, keepdims=True), atol=1e-3)
+
+
+def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
+    bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(own_risk=float))
+    drafts = {speedup: SimpleNamespace(candidate=risk) for speedup, risk in {1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}.items()}
+    assert _harmless_speedup(bench, drafts) == pytest.approx(3.5)
+
+
+def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch):
+    promised = {4.0: 5.0, 2.0: 5.5, 1.0: 9.0}  # by each draft's own time
+    monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths.promised_ms", lambda _, own, __: promised[own])
+    bench = SimpleNamespace(one_stage=False, minutes=1, trials=SimpleNamespace(ms=float))
+    assert _best_to_train(bench, [SimpleNamespace(candidate=own) for own in promised], []).candidate == 2
+
+
+@pytest.fixture
+def layers_cost_their_flops(monkeypatch):
+    monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_a_network_ends_early_where_its_last_layers_add_nothing(shapes_model, data, monkeypatch):
+    module, idle = shapes_model[0], [nn.Conv2d(64, 64, 3, padding=1, bias=False) for _ in range(3)]
+    for layer in idle:
+        nn.init.dirac_(layer.weight)
+    network = nn.Sequential(*module[:12], *(each for layer in idle for each in (layer, nn.ReLU())), *module[12:])
+    padded = fmx.export_model(network, "padded.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
+    monkeypatch.setitem(TECHNIQUES, "cpu", [end_early])
+    result = fmx.optimize(padded, data, "o.onnx")
+    assert [each.op for each in ModelFile.read("o.onnx").layers].count("Conv") == 4
+    assert result.test.changed < 0.2
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [two_stages.plans, answer_midway])
+    # An exit that shares the work fits in this bound, and one that repeats it does not.
+    bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound)
+    assert "then the rest" in result.chosen.name and result.speedup(result.chosen) > 1.1
+    assert result.test.drop < 0.5
+    fmx.calibrate("o.onnx", data, "calibrated.onnx")
+    assert loss("o.onnx", "calibrated.onnx") == 0
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+@pytest.mark.parametrize(("joined_ms", "winner"), [(10.2, "quick; then FP32"), (12, "then the rest")])
+def test_a_network_answers_midway_only_if_the_joined_pair_overruns(
+    shapes_model, data, clock, monkeypatch, joined_ms, winner
+):
+    def milliseconds(file):
+        steps = " ".join(file.card.steps)
+        if file.card.second_stage:
+            return joined_ms if "quick" in steps else 10.1
+        return 0.1 if "quick" in steps else 6 if "end early" in steps else 10
+
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quick", 2.5), two_stages.plans, answer_midway])
+    clock(milliseconds)
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=11.5)
+    assert winner in result.chosen.name
+    assert any("up to" in each.name for each in result.candidates) == (joined_ms > 11.5)
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_an_answer_midway_outlasts_a_quicker_network_that_fails(shapes_model, data, clock, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quicker", 0), two_stages.plans, answer_midway])
+    clock(lambda file: arithmetic(file) * (0.9 if "quicker" in " ".join(file.card.steps) else 1))
+    loss_of, risk_of = Trials.loss, Trials.risk
+    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + 0.2 * (each.name == "quicker"))
+    monkeypatch.setattr(
+        Trials,
+        "loss",
+        lambda self, each, *rest: replace(loss_of(self, each, *rest), expected=5.0 * ("quicker" in each.name)),
+    )
+    bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
+    chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound).chosen
+    assert chosen.name.startswith("two stages: FP32, up to")
+
+
+@pytest.mark.parametrize(("first_ms", "is_shrunk"), [(0.36, True), (0.98, False)])
+def test_a_smaller_size_leads_if_later_cuts_could_make_it_fit(
+    shapes_model, data, clock, monkeypatch, first_ms, is_shrunk
+):
+    settled = []
+
+    def note(bench, draft):
+        settled.append(draft)
+        yield from ()
+        return draft
+
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, note])
+    monkeypatch.setattr(Trials, "passed_on", lambda *_: 0.3)
+    monkeypatch.setattr(Workbench, "forecast", lambda _, each: 9 * (each.departure == "fitted" and not each.stages))
+    clock(lambda file: first_ms if "shrink" in " ".join(file.card.steps) else 1)
+    fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=1.08)
+    assert bool(settled[0].names) == is_shrunk
+
+
+def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):
+    monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths._harmless_speedup", lambda *_: 2.0)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, prune])
+    candidates = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1).candidates
+    assert any(each.name.startswith("pruned") for each in candidates) and any(" px" in each.name for each in candidates)
+
+
+def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [make_room, smaller_sizes, prune, two_stages.plans])
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1)
+    measured = result.card.measured["optimize"]
+    assert "prune" in result.card.steps[-1] and result.card.second_stage
+    assert 1.3 * measured["ms_after"] < measured["ms_before"] >= measured["slowest_ms"]
+    assert loss(shapes_model[1], "o.onnx") <= 1
+
+
+def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):
+    monkeypatch.setattr("fmx.training.tuning._MOST_EPOCHS", 6)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, training.train])
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", minutes=5, max_drop=1)
+    changed = {each.name: each.choice.changed for each in result.candidates}
+    trained = next(name for name in changed if "trained" in name)
+    assert changed[trained] < changed[trained.replace("trained, ", "")]
+
+
+def test_training_refuses_an_operator_whose_gradient_is_unknown(data):
+    network = nn.Sequential(nn.Conv2d(1, 4, 32), nn.Softplus(), nn.Flatten())
+    fmx.export_model(network, "m.onnx", preprocessing=shapes.RECIPE)
+    with pytest.raises(fmx.FmxError, match="gradient of Softplus"):
+        fmx.optimize("m.onnx", data, minutes=1)

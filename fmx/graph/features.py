@@ -1,4 +1,6 @@
-"""A network's features: what its last linear layer reads."""
+"""A network's features: what its last linear layer reads, and the map that was pooled for it."""
+
+import math
 
 import onnx_ir as ir
 
@@ -18,10 +20,29 @@ def feature_count(model: ir.Model) -> int:
     return graphs.weights(node)[0].shape[1] if node else 0
 
 
-def with_features(model: ir.Model) -> ir.Model:
-    """Return a copy whose logits are followed by its features, if it has any."""
-    model = model.clone()
-    if node := classifier_layer(model):
-        both = Appender(model.graph, "features/")("Concat", node.outputs[0], node.inputs[0], axis=1)
-        model.graph.outputs[0] = as_output(both, "features", "batch", sum(graphs.weights(node)[0].shape))
+def feature_map_shape(model: ir.Model) -> tuple[int, ...]:
+    """Return the channels, rows and columns of what `with_feature_map` adds."""
+    value = _pooled_map(model)
+    return graphs.sizes(value) if value else (feature_count(model), 1, 1)
+
+
+def with_feature_map(model: ir.Model) -> ir.Model:
+    """Return a copy whose logits are followed by its last map, flattened, or else by any features that it has."""
+    model, size = model.clone(), math.prod(feature_map_shape(model))
+    logits, add = model.graph.outputs[0], Appender(model.graph, "features/")
+    if size:
+        last = logits.producer()
+        assert last is not None
+        flat = as_output(add("Flatten", _pooled_map(model) or last.inputs[0], axis=1), "flat features", "batch", size)
+        both = add("Concat", logits, flat, axis=1)
+        model.graph.outputs[0] = as_output(both, "features", "batch", graphs.channel_count(logits) + size)
     return model
+
+
+def _pooled_map(model: ir.Model) -> ir.Value | None:
+    for node in reversed(model.graph):
+        if graphs.is_op(node, "GlobalAveragePool", "GlobalMaxPool", "ReduceMean"):
+            sizes = graphs.sizes(graphs.operand(node))
+            if len(sizes) == 3 and all(sizes) and math.prod(graphs.sizes(node.outputs[0])) == sizes[0]:
+                return graphs.operand(node)
+    return None

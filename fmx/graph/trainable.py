@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fmx.core.errors import FmxError
 from fmx.graph import graphs
-from fmx.graph.features import with_features
+from fmx.graph.features import with_feature_map
 from fmx.graph.replay import by_output, step_for
 
 _BIAS_SCALE = 0.1
@@ -38,10 +38,10 @@ class _Weights(nn.Module):
 
 class TrainableGraph(nn.Module):
     def __init__(self, model: ir.Model, features: bool = False) -> None:
-        """With `features`, they follow the logits in what it returns."""
+        """With `features`, its feature map follows the logits in what it returns."""
         super().__init__()
         check_trainable(model)
-        self._untrained, self._model = model, with_features(model) if features else model.clone()
+        self._untrained, self._model = model, with_feature_map(model) if features else model.clone()
         self._steps = {node: step for node in self._model.graph if (step := step_for(node))}
         self._weights = {node: _Weights(node) for node in self._steps if graphs.has_weights(node)}
         self.layers = nn.ModuleList(self._weights.values())

@@ -1,8 +1,13 @@
 """Tuning a network that already works, for a set time, towards a teacher that sees the same changed pictures."""
 
+import math
+import time
+from collections import deque
+
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import adaptive_avg_pool2d, mse_loss
 
 from fmx.core.card import Preprocessing
 from fmx.core.progress import log, progress_bar
@@ -12,36 +17,69 @@ from fmx.training.augment import collaged, shifted
 from fmx.training.host import borrowed_torch, torch_device
 from fmx.training.learner import Learner
 from fmx.training.schedule import Course
+from fmx.training.soap import Soap
 from fmx.training.trainer import Teacher, Trainer
 
-# Tried on flower ResNet-18s and MobileNetV3s, cut down. The rate is relative to the size of each channel's weights.
-_RATE, _LABEL_WEIGHT = 0.004, 0.2
-_HINT_WEIGHT, _PROJECTION_RATE = 3.0, 0.003
+# Tried on flower networks, cut down. The rate is relative to the size of each channel's weights.
+_RATE, _PROJECTION_RATE = 0.015, 0.01
+_LABEL_WEIGHT, _LOGIT_WEIGHT, _HINT_WEIGHT = 0.2, 2.0, 6.0
 _MOST_EPOCHS = 300
+_REMEMBERED_BYTES, _MOST_REVISIONS = 1_000_000_000, 8
+
+Maps = tuple[tuple[int, ...], tuple[int, ...]]  # the shapes that follow the network's logits, and the teacher's
 
 
 class _Apprentice(Learner):
-    """A few logits say little about a picture. So its features also learn to predict the teacher's, linearly."""
+    """A few logits say little about a picture. So each place in its last map also learns to predict the teacher's."""
 
-    def __init__(self, network: nn.Module, features: tuple[int, int], device: torch.device, multi_label: bool) -> None:
-        own, theirs = self._features = features
-        groups = [{"params": list(network.to(device).parameters()), "lr": _RATE}]
+    def __init__(self, network: nn.Module, maps: Maps, device: torch.device, multi_label: bool) -> None:
+        (own, *_), (theirs, *_) = self._maps = maps
+        optimizers: list[torch.optim.Optimizer] = [Soap(network.to(device).parameters(), _RATE)]
+        self._projection = None
         if own and theirs:
-            self._projection = nn.Sequential(nn.BatchNorm1d(own, affine=False), nn.Linear(own, theirs)).to(device)
+            self._projection = nn.Sequential(nn.BatchNorm2d(own, affine=False), nn.Conv2d(own, theirs, 1)).to(device)
             for weight in self._projection.parameters():
                 nn.init.zeros_(weight)
-            groups.append({"params": list(self._projection.parameters()), "lr": _PROJECTION_RATE})
-        optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-        super().__init__(network, [optimizer], device, multi_label, _LABEL_WEIGHT)
+            optimizers.append(torch.optim.Adam(self._projection.parameters(), _PROJECTION_RATE, betas=(0.9, 0.99)))
+        super().__init__(network, optimizers, device, multi_label, _LABEL_WEIGHT)
 
     def _loss(self, logits: Tensor, labels: Tensor | None, taught: Tensor | None) -> Tensor:
         assert taught is not None
-        classes = logits.shape[1] - self._features[0]
-        loss = super()._loss(logits[:, :classes], labels, taught[:, :classes])
-        if not all(self._features):
+        classes = logits.shape[1] - math.prod(self._maps[0])
+        ours, theirs = logits[:, :classes], taught[:, :classes]
+        shift = (ours - theirs).mean(1, keepdim=True) if classes > 1 and not self._multi_label else 0
+        miss = mse_loss(ours - shift, theirs) / (theirs.var(0).mean() + 1e-12)
+        loss = super()._loss(ours, labels, theirs) + _LOGIT_WEIGHT * miss
+        if self._projection is None:
             return loss
-        hints = taught[:, classes:] - taught[:, classes:].mean(0)
-        return loss + _HINT_WEIGHT * mse_loss(self._projection(logits[:, classes:]), hints / (hints.std() + 1e-12))
+        own_map = logits[:, classes:].unflatten(1, self._maps[0])
+        hints = adaptive_avg_pool2d(taught[:, classes:].unflatten(1, self._maps[1]), own_map.shape[2:])
+        hints = hints - hints.mean((0, 2, 3), keepdim=True)
+        return loss + _HINT_WEIGHT * mse_loss(self._projection(own_map), hints / (hints.std() + 1e-12))
+
+
+class _Reviser(_Apprentice):
+    """A teacher takes far longer over a batch than its pupil. So the pupil spends as long again on earlier batches."""
+
+    def __init__(self, network: nn.Module, maps: Maps, device: torch.device, multi_label: bool) -> None:
+        super().__init__(network, maps, device, multi_label)
+        self._lessons: deque[tuple[np.ndarray, np.ndarray | None, np.ndarray]] = deque()
+        self._rng, self._idle_since = np.random.default_rng(0), time.monotonic()
+
+    def learn(self, images: np.ndarray, labels: np.ndarray | None, taught: np.ndarray | None, rate: float) -> float:
+        assert taught is not None
+        deadline = 2 * time.monotonic() - self._idle_since
+        loss = super().learn(images, labels, taught, rate)
+        for _ in range(min(len(self._lessons), _MOST_REVISIONS)):
+            if time.monotonic() > deadline:
+                break
+            halves, *wanted = self._lessons[self._rng.integers(len(self._lessons))]
+            super().learn(halves.astype(np.float32), *wanted, rate)
+        self._lessons.append((images.astype(np.float16), labels, taught))
+        if len(self._lessons) * (images.nbytes / 2 + taught.nbytes) > _REMEMBERED_BYTES:
+            self._lessons.popleft()
+        self._idle_since = time.monotonic()
+        return loss
 
 
 def tune_network(
@@ -49,15 +87,15 @@ def tune_network(
     recipe: Preprocessing,
     data: Dataset,
     teacher: Teacher,
-    features: tuple[int, int],
+    maps: Maps,
     scoring: Scoring,
     minutes: float,
     threads: int,
 ) -> None:
-    """Train `network` in place. `features` says how many follow its logits, and how many the teacher's."""
+    """Train `network` in place."""
     device = torch_device("auto")
     with borrowed_torch(threads), progress_bar("Training", 1) as advance:
-        learner = _Apprentice(network, features, device, scoring.is_multi_label)
+        learner = _Reviser(network, maps, device, scoring.is_multi_label)
         changes = shifted if recipe.garment else collaged
         trainer = Trainer(
             learner, recipe, data, epochs=_MOST_EPOCHS, seed=0, changes=changes, course=Course(), teacher=teacher

@@ -13,6 +13,7 @@ import fmx
 from fmx.core.card import Card, Preprocessing, SecondStage
 from fmx.graph import graphs
 from fmx.graph.exits import ended_at, feature_width, possible_exits, shared_values
+from fmx.graph.features import feature_map_shape, with_feature_map
 from fmx.graph.layer_table import total_flops
 from fmx.graph.packing import pack
 from fmx.graph.passes import pointwise_as_linear
@@ -111,6 +112,19 @@ def test_an_early_end_reads_the_average_and_drops_the_rest(ports, body, pooled):
     assert not {"Conv", "Neg"} & set(operators(ended))
     for actual in (run(ended, x)[0], TrainableGraph(ended)(torch.tensor(x)).detach()):
         np.testing.assert_allclose(actual, pooled(run(graphs.up_to(model, value), x)[0]) @ weight.T + bias, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet"])
+def test_the_feature_map_is_what_pytorch_pools_and_survives_int8(name):
+    network, model, _ = from_timm(name)
+    expected = network.forward_features(X).detach()
+    expected = expected[:, 0, :, None, None] if "vit" in name else expected
+    quantized = quantize(model, observe(model, [X.numpy()], 1), "min-max")
+    assert feature_map_shape(model) == feature_map_shape(quantized) == expected.shape[1:]
+    both = torch.cat([network(X).detach(), expected.flatten(1)], dim=1)
+    for actual in (run(with_feature_map(model), X.numpy())[0], TrainableGraph(model, features=True)(X).detach()):
+        np.testing.assert_allclose(actual, both, atol=1e-4)
+    assert run(with_feature_map(quantized), X.numpy())[0].shape == both.shape
 
 
 def test_windows_that_are_folded_into_the_batch_are_no_place_to_end():

@@ -4,7 +4,7 @@ import numpy as np
 
 from fmx.core.progress import log
 from fmx.data.datasets import Dataset
-from fmx.graph.features import feature_count, with_features
+from fmx.graph.features import feature_map_shape, with_feature_map
 from fmx.graph.packing import pack
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.techniques.refitting import finished
@@ -26,19 +26,16 @@ def train(bench: Workbench, draft: Draft) -> Proposals:
     trials, recipe, faithful = bench.trials, bench.card.preprocessing, bench.teacher(draft).graph
     assert recipe is not None and faithful is not None
     session = open_session(
-        pack(with_features(faithful), bench.card, trials.original.file.path), trials.device, trials.threads
+        pack(with_feature_map(faithful), bench.card, trials.original.file.path), trials.device, trials.threads
     )
     pool = SessionPool(session, default_plan(session))
 
     def teacher(_: Dataset, images: np.ndarray) -> np.ndarray:
         return np.concatenate(list(pool.map(pool.run, np.array_split(images, min(len(images), 2 * pool.workers)))))
 
-    network, features = (
-        TrainableGraph(draft.graph, features=True),
-        (feature_count(draft.graph), feature_count(faithful)),
-    )
-    pictures = trials.splits.for_training
-    tune_network(network, recipe, pictures, teacher, features, trials.scoring, bench.minutes, trials.threads)
+    network, pictures = TrainableGraph(draft.graph, features=True), trials.splits.for_training
+    maps = feature_map_shape(draft.graph), feature_map_shape(faithful)
+    tune_network(network, recipe, pictures, teacher, maps, trials.scoring, bench.minutes, trials.threads)
     trained = finished(bench, draft.changed(network.trained(), f"train ({bench.minutes:g} minutes)", name="trained"))
     yield trained.candidate
     return trained

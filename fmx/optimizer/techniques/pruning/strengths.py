@@ -26,7 +26,7 @@ _GENTLE_SPEEDUP, _MOST_STRENGTHS = 1.35, 4  # the first for a network that is sh
 _GENTLE_WEIGHTS = 13e6  # a network with more has as many times more to spare; tuned on ResNet-18 and ResNet-50
 _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer almost nothing
 _FEWEST_PICTURES = 256
-_AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3
+_AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
 _CRAMPED = 0.9  # of the bound on the slowest picture; with more room, a tinier first stage costs less of the budget
 _ROOM_SPEEDUP = 1.15  # about what a fine-tuned network can spare within that risk
@@ -105,13 +105,15 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def _best_to_train(bench: Workbench, drafts: list[Draft], singles: list[Candidate]) -> Draft:
+    return min(drafts[::-1], key=lambda draft: _hoped_ms(bench, draft.candidate, singles))
+
+
+def _hoped_ms(bench: Workbench, candidate: Candidate, singles: list[Candidate]) -> float:
     """Training leaves a network's own time as it is, and saves some of the time for the pictures that go on."""
-
-    def hoped_ms(draft: Draft) -> float:
-        own = bench.trials.ms(draft.candidate)
-        return own if bench.one_stage else own + _AFTER_TRAINING * (promised_ms(bench, draft.candidate, singles) - own)
-
-    return min(drafts[::-1], key=hoped_ms)
+    own = bench.trials.ms(candidate)
+    if bench.one_stage:
+        return own
+    return own + (_AFTER_TRAINING if bench.minutes else 1) * (promised_ms(bench, candidate, singles) - own)
 
 
 def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:
@@ -131,14 +133,21 @@ def _while_it_pays(bench: Workbench, strengths: _Strengths) -> Iterator[Candidat
     if draft.names:
         weights = sum(layer.parameters for layer in describe((draft.uncut or draft).graph)[0])
         speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
-    best = promised_ms(bench, draft.candidate, singles)
+    if bench.minutes:
+        speedup = _stronger(speedup, greatest)
+    leader = draft.candidate
     for _ in range(_MOST_STRENGTHS if min(speedup, greatest) > WORTHWHILE else 0):
-        singles.append(strengths.pruned(min(speedup, greatest)))
-        yield singles[-1]
-        promised = promised_ms(bench, singles[-1], singles)
-        if promised >= WORTHWHILE * best or speedup >= greatest:
+        singles.append(newest := strengths.pruned(min(speedup, greatest)))
+        yield newest
+        bench.trials.retime([leader, newest])  # timed minutes apart, they can be a third out
+        best, hoped = (_hoped_ms(bench, each, singles) for each in (leader, newest))
+        if hoped >= WORTHWHILE * best or speedup >= greatest:
             return
-        best, speedup = min(best, promised), speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)
+        leader, speedup = newest if hoped < best else leader, _stronger(speedup, greatest)
+
+
+def _stronger(speedup: float, greatest: float) -> float:
+    return speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)
 
 
 def _up_to_the_budget(bench: Workbench, strengths: _Strengths) -> Iterator[Candidate]:

@@ -35,7 +35,7 @@ from fmx.optimizer.techniques import (
     training,
     two_stages,
 )
-from fmx.optimizer.techniques.pruning import strengths
+from fmx.optimizer.techniques.pruning import strengths, trimming
 from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Proposals, Technique, Workbench
 from fmx.runtime.classifier import Classifier
@@ -57,7 +57,6 @@ _ON_A_CPU = (
     attention.lean_attention,
     quantization.int8,
     quantization.merged_branches,
-    strengths.make_room,
     attention.merged_tokens,
     resolution.smaller_sizes,
     early_exit.end_early,
@@ -65,6 +64,7 @@ _ON_A_CPU = (
     strengths.prune,
     training.train,
     _time_together,
+    trimming.make_room,
     two_stages.plans,
     early_exit.answer_midway,
 )

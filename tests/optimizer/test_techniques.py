@@ -11,7 +11,8 @@ import fmx
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import training, two_stages
 from fmx.optimizer.techniques.early_exit import answer_midway, end_early
-from fmx.optimizer.techniques.pruning.strengths import _best_to_train, _harmless_speedup, make_room, prune
+from fmx.optimizer.techniques.pruning.strengths import _best_to_train, _harmless_speedup, prune
+from fmx.optimizer.techniques.pruning.trimming import make_room
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.resolution import smaller_sizes
 from fmx.optimizer.trials import Trials
@@ -153,12 +154,19 @@ def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_mo
 
 
 def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model, data, monkeypatch):
-    monkeypatch.setitem(TECHNIQUES, "cpu", [make_room, smaller_sizes, prune, two_stages.plans])
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, prune, make_room, two_stages.plans])
     result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1)
     measured = result.card.measured["optimize"]
     assert "prune" in result.card.steps[-1] and result.card.second_stage
     assert 1.3 * measured["ms_after"] < measured["ms_before"] >= measured["slowest_ms"]
     assert loss(shapes_model[1], "o.onnx") <= 1
+
+
+def test_nothing_is_trimmed_where_two_stages_fit_as_they_are(shapes_model, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, make_room, two_stages.plans])
+    bound = 2 * arithmetic(ModelFile.read(shapes_model[1]))
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1, max_latency=bound)
+    assert result.card.second_stage and not any("pruned" in each.name for each in result.candidates)
 
 
 def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):

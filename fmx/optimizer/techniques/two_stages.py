@@ -20,6 +20,8 @@ _OVERRUN_POWER, _JOINING_COST = 6, 1.08
 _JOINED_SECONDS = 2.0  # whether a pair keeps the bound can turn on a few percent
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
 AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
+TRIMMING_SPEEDUP = 1.2  # about what a fine-tuned network can spare, as a second stage
+_TRIMMED_TO = 0.8  # of the latency bound; with more room, a tinier first stage costs less of the budget
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
@@ -31,7 +33,7 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     if bench.one_stage:
         return draft
     pairs = []
-    for bound in (bench.latency_bound, _roomy_bound(bench)):
+    for bound in (bench.latency_bound, roomy_bound(bench)):
         if (plan := quickest_of_all(bench, singles, bound)) and (best := plan.stages):
             safest = min(_second_stages(bench, best.first, singles, bound), key=trials.risk)
             pairs += [(best.first, safest), (best.first, best.second)]
@@ -47,7 +49,7 @@ def joined(bench: Workbench, first: Candidate, second: Candidate) -> Iterator[Ca
     yield from _at_each_margin(bench, first, second, always)
 
 
-def _roomy_bound(bench: Workbench) -> float:
+def roomy_bound(bench: Workbench) -> float:
     """Return what two stages may take apart, if they are to be sure of keeping the latency bound once joined."""
     return bench.latency_bound / _JOINING_COST
 
@@ -69,7 +71,8 @@ def _quickest_plans(
 def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candidate], left: float = 1.0) -> float:
     """Return the time that a candidate leads to within the budget, alone or as a first stage.
 
-    Later techniques will have `left` that share of a first stage's time. Going past the latency bound costs extra.
+    Later techniques will have `left` that share of a first stage's time, and can trim a second stage. Going past the
+    latency bound costs extra.
     """
     trials, ways, saved = bench.trials, [candidate], 0.0
     if bench.forecast(candidate) > bench.budget:
@@ -77,7 +80,11 @@ def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candid
         saved = (1 - left) * trials.ms(candidate)
 
     def overrun(way: Candidate) -> float:
-        return max(1, (trials.slowest_ms(way) - saved) / (_roomy_bound(bench) if way.stages else bench.latency_bound))
+        if way.stages is None:
+            return max(1, trials.ms(way) / bench.latency_bound)
+        second = trials.ms(way.stages.second)
+        trimmed = second - np.clip(_TRIMMED_TO * bench.latency_bound, second / TRIMMING_SPEEDUP, second)
+        return max(1, (trials.slowest_ms(way) - saved - trimmed) / roomy_bound(bench))
 
     return min(((trials.ms(way) - saved) * overrun(way) ** _OVERRUN_POWER for way in ways), default=math.inf)
 

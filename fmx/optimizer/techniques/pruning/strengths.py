@@ -28,11 +28,9 @@ _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer 
 _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
-_CRAMPED = 0.9  # of the bound on the slowest picture; with more room, a tinier first stage costs less of the budget
-_ROOM_SPEEDUP = 1.15  # about what a fine-tuned network can spare within that risk
 
 
-class _Strengths:
+class Strengths:
     """One draft, pruned as far as is asked."""
 
     def __init__(self, bench: Workbench, draft: Draft, slightly: bool = False) -> None:
@@ -66,31 +64,11 @@ class _Strengths:
         return self.drafts[speedup].candidate
 
 
-def make_room(bench: Workbench, draft: Draft) -> Proposals:
-    """Two stages must fit in the original's time. Where INT8 gains little, the second has to be trimmed for that."""
-    if bench.one_stage:
-        return draft
-    if not bench.max_latency:  # the room is a small difference, which all else turns on
-        bench.trials.retime([bench.trials.original], seconds=2)
-    if bench.trials.ms(draft.candidate) < _CRAMPED * bench.latency_bound:
-        return draft
-    try:
-        strengths = _Strengths(bench, draft, slightly=True)
-    except Decline:
-        return draft
-    speedup = min(_ROOM_SPEEDUP, strengths.greatest)
-    yield (trimmed := strengths.pruned(speedup))
-    aimed = speedup_for(_SECOND_STAGE_RISK * bench.budget, {speedup: bench.trials.risk(trimmed)})
-    if abs(math.log((aimed := min(aimed, strengths.greatest)) / speedup)) > 2 * math.log(WORTHWHILE):
-        yield strengths.pruned(aimed)
-    return draft
-
-
 def prune(bench: Workbench, draft: Draft) -> Proposals:
     if not bench.prune:
         return draft
     try:
-        strengths = _Strengths(bench, draft)
+        strengths = Strengths(bench, draft)
     except Decline as reason:
         log.info(f"not pruning: {reason}")
         return draft
@@ -99,7 +77,7 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
     del strengths  # its survey is most of a search's memory
     singles = [*draft.earlier, *(each.candidate for each in drafts.values())]
     if draft.uncut and not bench.one_stage and (speedup := _harmless_speedup(bench, drafts)) >= _SECOND_STAGE_GAIN:
-        singles.append(_Strengths(bench, draft.uncut).pruned(speedup))
+        singles.append(Strengths(bench, draft.uncut).pruned(speedup))
         yield singles[-1]
     return _best_to_train(bench, list(drafts.values()), singles)
 
@@ -126,7 +104,7 @@ def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:
     return float(np.interp(_SECOND_STAGE_RISK * bench.budget, added, list(drafts)))
 
 
-def _while_it_pays(bench: Workbench, strengths: _Strengths) -> Iterator[Candidate]:
+def _while_it_pays(bench: Workbench, strengths: Strengths) -> Iterator[Candidate]:
     """A first stage may lose more than the budget, until it passes on so many pictures that the whole is slower."""
     draft, greatest = strengths.drafts[1], strengths.greatest
     singles, speedup = list(draft.earlier), _FIRST_SPEEDUP
@@ -150,7 +128,7 @@ def _stronger(speedup: float, greatest: float) -> float:
     return speedup * min(_LONGEST_STEP, (greatest / speedup) ** _GENTLE_REACH)
 
 
-def _up_to_the_budget(bench: Workbench, strengths: _Strengths) -> Iterator[Candidate]:
+def _up_to_the_budget(bench: Workbench, strengths: Strengths) -> Iterator[Candidate]:
     charges: dict[float, float] = {}  # by speedup
     for aim in (0.0, *_AIMS):
         wanted = aim * bench.budget

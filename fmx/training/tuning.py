@@ -73,8 +73,8 @@ class _Reviser(_Apprentice):
         for _ in range(min(len(self._lessons), _MOST_REVISIONS)):
             if time.monotonic() > deadline:
                 break
-            halves, *wanted = self._lessons[self._rng.integers(len(self._lessons))]
-            super().learn(halves.astype(np.float32), *wanted, rate)
+            halves, its_labels, its_taught = self._lessons[self._rng.integers(len(self._lessons))]
+            super().learn(halves.astype(np.float32), its_labels, its_taught, rate)
         self._lessons.append((images.astype(np.float16), labels, taught))
         if len(self._lessons) * (images.nbytes / 2 + taught.nbytes) > _REMEMBERED_BYTES:
             self._lessons.popleft()

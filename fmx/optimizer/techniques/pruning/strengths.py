@@ -1,7 +1,7 @@
 """The pruning technique: choosing how far to go."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -133,11 +133,14 @@ def _up_to_the_budget(bench: Workbench, strengths: Strengths) -> Iterator[Candid
     for aim in (0.0, *_AIMS):
         wanted = aim * bench.budget
         speedup = min(speedup_for(wanted, charges), strengths.greatest)
-        is_tried = any(abs(math.log(speedup / tried)) < math.log(WORTHWHILE) for tried in charges)
         has_fallback = aim < 1 and any(abs(each - wanted) < _NEAR * bench.budget for each in charges.values())
-        if speedup >= WORTHWHILE and not is_tried and not has_fallback:
+        if is_worth_trying(speedup, charges) and not has_fallback:
             yield (candidate := strengths.pruned(speedup))
             charges[speedup] = bench.forecast(candidate)
+
+
+def is_worth_trying(speedup: float, tried: Iterable[float]) -> bool:
+    return speedup >= WORTHWHILE and all(abs(math.log(speedup / each)) >= math.log(WORTHWHILE) for each in tried)
 
 
 def close_calls(margins: np.ndarray, count: int) -> np.ndarray:

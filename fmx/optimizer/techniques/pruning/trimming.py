@@ -4,7 +4,7 @@ import math
 
 from fmx.graph.passes.runner import Decline
 from fmx.optimizer.candidates import Draft
-from fmx.optimizer.techniques.pruning.strengths import Strengths, speedup_for
+from fmx.optimizer.techniques.pruning.strengths import Strengths, is_worth_trying, speedup_for
 from fmx.optimizer.techniques.two_stages import TRIMMING_SPEEDUP, quickest_of_all, roomy_bound
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
 
@@ -32,7 +32,7 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
     risks: dict[float, float] = {}  # by speedup
     speedup = min(WORTHWHILE * trials.ms(whole.candidate) / room, TRIMMING_SPEEDUP, strengths.greatest)
     for _ in range(_TRIES):
-        if speedup < WORTHWHILE or any(abs(math.log(speedup / each)) < math.log(WORTHWHILE) for each in risks):
+        if not is_worth_trying(speedup, risks):
             break
         yield (trimmed := strengths.pruned(speedup))
         trials.retime([trimmed], _TIMING_SECONDS, beside=trials.original)

@@ -61,8 +61,8 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
             verdict=outcome.verdicts.get(each, ""),
         )
 
-    # Of the many plans, the chosen one and the one that ended the climb tell the story.
-    shown = [each for each in candidates if not each.stages or each in (plan, outcome.stopped_at)]
+    # Of the many plans, the chosen one and those that failed tell the story.
+    shown = [each for each in candidates if not each.stages or each in (plan, *outcome.failed)]
     rows = {each: judged(each) for each in (trials.original, *shown)}
     test = trials.loss(written, "test") if splits.test else None
     record = {

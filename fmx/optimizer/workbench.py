@@ -99,6 +99,9 @@ class Workbench:
     def keeps_bound(self, candidate: Candidate) -> bool:
         return self.trials.slowest_ms(candidate) <= self.latency_bound
 
+    def would_do(self, candidate: Candidate) -> bool:
+        return self.keeps_bound(candidate) and self.forecast(candidate) <= self.budget
+
     def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])
         return self.trials.ms(candidate) * times < self.trials.ms(rival)

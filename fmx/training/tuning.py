@@ -43,6 +43,14 @@ class _Apprentice(Learner):
             optimizers.append(torch.optim.Adam(self._projection.parameters(), _PROJECTION_RATE, betas=(0.9, 0.99)))
         super().__init__(network, optimizers, device, multi_label, _LABEL_WEIGHT)
 
+    def _pooled(self, taught: np.ndarray) -> np.ndarray:
+        """Return the teacher's logits, and its map at the size of the network's."""
+        logits, flat = np.split(taught, [taught.shape[1] - math.prod(self._maps[1])], axis=1)
+        if self._projection is None:
+            return logits
+        hints = adaptive_avg_pool2d(torch.from_numpy(flat).unflatten(1, self._maps[1]), self._maps[0][1:])
+        return np.hstack([logits, hints.flatten(1).numpy()])
+
     def _loss(self, logits: Tensor, labels: Tensor | None, taught: Tensor | None) -> Tensor:
         assert taught is not None
         classes = logits.shape[1] - math.prod(self._maps[0])
@@ -53,7 +61,7 @@ class _Apprentice(Learner):
         if self._projection is None:
             return loss
         own_map = logits[:, classes:].unflatten(1, self._maps[0])
-        hints = adaptive_avg_pool2d(taught[:, classes:].unflatten(1, self._maps[1]), own_map.shape[2:])
+        hints = taught[:, classes:].unflatten(1, (-1, *own_map.shape[2:]))
         hints = hints - hints.mean((0, 2, 3), keepdim=True)
         return loss + _HINT_WEIGHT * mse_loss(self._projection(own_map), hints / (hints.std() + 1e-12))
 
@@ -68,7 +76,7 @@ class _Reviser(_Apprentice):
 
     def learn(self, images: np.ndarray, labels: np.ndarray | None, taught: np.ndarray | None, rate: float) -> float:
         assert taught is not None
-        deadline = 2 * time.monotonic() - self._idle_since
+        deadline, taught = 2 * time.monotonic() - self._idle_since, self._pooled(taught)
         loss = super().learn(images, labels, taught, rate)
         for _ in range(min(len(self._lessons), _MOST_REVISIONS)):
             if time.monotonic() > deadline:

@@ -80,6 +80,26 @@ def test_the_climb_ends_at_the_first_failure_and_gives_each_reason(shapes_model,
         fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=4)
 
 
+def test_a_second_stage_that_fails_hides_no_pair_with_a_safer_one(shapes_model, data, clock, monkeypatch):
+    singles = [biased("safe", 0), biased("unsound", 9), biased("first", 1)]
+    monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans])
+    times = {"safe": 8, "unsound": 3, "first": 1}
+
+    def milliseconds(file):
+        if file.card.second_stage:
+            return 1 + times["safe" if "safe" in file.card.steps[-1] else "unsound"]
+        return times.get(file.card.steps[-1], 10)
+
+    clock(milliseconds)
+    risk_of, forecasts = Trials.risk, {"safe": 0, "unsound": 0.001, "first": 9}
+    monkeypatch.setattr(Trials, "risk", lambda self, each: forecasts.get(each.name) or risk_of(self, each))
+    monkeypatch.setattr(Trials, "say", lambda *_: 0.0)
+    monkeypatch.setattr(Trials, "own_risk", lambda _, each, margin=0, say=0: (each.name == "first") / (100 + margin))
+    result = fmx.optimize(shapes_model[1], data, "o.onnx")
+    assert next(each for each in result.candidates if each.name == "unsound").verdict.startswith("charged")
+    assert result.chosen.name.startswith("two stages: first; then safe")
+
+
 def test_two_stages_that_the_slowest_picture_rules_out_are_offered(shapes_model, data, clock, monkeypatch):
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quick", 2.5), two_stages.plans])
     clock(lambda file: 2 if file.card.steps[-1] == "quick" else 12 if file.card.second_stage else 10)

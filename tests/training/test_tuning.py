@@ -63,3 +63,9 @@ def test_only_the_latest_batches_are_kept_for_revising(monkeypatch):
     monkeypatch.setattr(tuning, "_REMEMBERED_BYTES", 100)  # two batches
     rounds = lessons_seen(monkeypatch, teaching_seconds=9, batches=20)
     assert {first - each for first, *revised in rounds for each in revised} == {1, 2}
+
+
+def test_a_teachers_map_is_kept_at_the_size_of_the_networks():
+    learner = tuning._Reviser(nn.Linear(1, 1), ((5, 1, 2), (2, 2, 4)), torch.device("cpu"), multi_label=False)
+    taught = np.concatenate([[7, 8, 9], np.arange(16)], dtype=np.float32)[None]
+    assert learner._pooled(taught).tolist() == [[7, 8, 9, 2.5, 4.5, 10.5, 12.5]]

@@ -51,8 +51,7 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
         return draft
     untrimmed = [each for each in faithful if each.departure != "fitted"] or faithful
     quickest, surest = (min(each, key=trials.ms) for each in (faithful, untrimmed))
-    fitting, to_beat = filter(bench.keeps_bound, draft.earlier), _MIDWAY_AT_BEST * trials.ms(quickest)
-    if any(trials.ms(each) < to_beat and bench.forecast(each) <= bench.budget for each in fitting):
+    if any(trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(quickest) and bench.would_do(each) for each in draft.earlier):
         return draft
     for whole in dict.fromkeys([quickest, surest]):
         if start := _start_of(bench, draft, whole):

@@ -45,6 +45,6 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def _quickest_that_fits(bench: Workbench, draft: Draft) -> float:
-    alone = (each for each in draft.earlier if bench.forecast(each) <= bench.budget and bench.keeps_bound(each))
+    alone = filter(bench.would_do, draft.earlier)
     ways = filter(None, [*alone, quickest_of_all(bench, draft.earlier, roomy_bound(bench))])
     return min(map(bench.trials.ms, ways), default=math.inf)

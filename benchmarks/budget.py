@@ -18,10 +18,9 @@ SEEDS = 20
 class Redrawn(Trials):
     """A finished search's trials, had its confirmation pictures been another sample. Logits and times are reused."""
 
-    def __init__(self, trials, seed):
-        pictures = trials.splits.confirmation
-        self._whole, self._rows = trials, np.random.default_rng(seed).integers(len(pictures), size=len(pictures))
-        splits = replace(trials.splits, confirmation=pictures.select(self._rows))
+    def __init__(self, trials, rows):
+        self._whole, self._rows = trials, rows
+        splits = replace(trials.splits, confirmation=trials.splits.confirmation.select(rows))
         super().__init__(trials.original, splits, trials.device, trials.is_target, trials.threads)
 
     def logits(self, candidate, purpose):
@@ -54,22 +53,29 @@ def run(settings):
 
 
 def over_seeds(candidates, bench):
-    """Each seed picks the stages and the margin, and climbs, anew. Only its choice meets the test split."""
-    singles, losses, speeds = tuple(each for each in candidates if not each.stages), [], []
+    """Each seed picks the stages and the margin, and climbs, anew. Only its choice meets the test split.
+
+    All seeds share that split's luck, so each choice also meets the confirmation pictures that its draw left out.
+    """
+    singles, losses, left_out, speeds = tuple(each for each in candidates if not each.stages), [], [], []
     draft = Draft(singles[0].graph, singles[0], earlier=tuple(each for each in singles if not each.start_of))
     starts = {each.start_of: each for each in singles if each.start_of}
+    count = len(bench.trials.splits.confirmation)
     for seed in range(SEEDS):
-        redrawn = replace(bench, trials=Redrawn(bench.trials, seed))
+        drawn = np.random.default_rng(seed).integers(count, size=count)
+        redrawn = replace(bench, trials=Redrawn(bench.trials, drawn))
         so_far = (*draft.earlier, *two_stages.plans(redrawn, draft))
         with patch.object(early_exit, "_start_of", lambda _bench, _draft, whole: starts.get(whole)):
             midway = list(early_exit.answer_midway(redrawn, replace(draft, earlier=so_far)))
         chosen = climb([*so_far, *midway], redrawn).chosen
         losses.append(redrawn.trials.loss(chosen, "test"))
+        left_out.append(Redrawn(bench.trials, np.setdiff1d(range(count), drawn)).loss(chosen, "confirmation").drop)
         speeds.append(redrawn.trials.ms(bench.trials.original) / redrawn.trials.ms(chosen))
     worst = max(losses, key=lambda loss: loss.drop)
     return {
         "Speed over the input model": f"{min(speeds):.1f}x to {max(speeds):.1f}x",
-        "Mean loss": f"{np.mean([loss.drop for loss in losses]):.2f}",
-        "Worst loss, and its standard error": f"{worst.drop:.2f} ± {worst.drop_error:.2f}",
+        "Mean loss, val left out": f"{np.mean(left_out):.2f}",
+        "Mean loss, test": f"{np.mean([loss.drop for loss in losses]):.2f}",
+        "Worst on test, and its standard error": f"{worst.drop:.2f} ± {worst.drop_error:.2f}",
         "Past the budget by two of those": sum(loss.drop > bench.budget + 2 * loss.drop_error for loss in losses),
     }

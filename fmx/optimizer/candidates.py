@@ -20,6 +20,10 @@ class Candidate:
     stages: "Stages | None" = None  # makes this a plan, whose `file` is only that of its first stage
     start_of: "Candidate | None" = None  # the one that this ends early, and that can go on from where it stops
 
+    @property
+    def last_stage(self) -> "Candidate":
+        return self.stages.second if self.stages else self
+
 
 @dataclass(frozen=True)
 class Stages:

@@ -6,7 +6,7 @@ may have been that stage's.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -40,9 +40,9 @@ def climb(candidates: list[Candidate], bench: Workbench) -> Climb:
 
     def objection(budget: float, times: int, rung: Candidate) -> str | None:
         # A lucky sample must not admit what the forecast rules out.
-        if reason := _forecast_objection(forecast := trials.risk(rung), budget):
+        if reason := _forecast_objection(trials.risk(rung), budget):
             return reason
-        losses[rung] = replace(trials.loss(rung, "confirmation"), forecast=forecast)
+        losses[rung] = bench.confirmation(rung)
         charge = losses[rung].on_more(times).charge
         return f"charged {charge:.2f} points" if charge > budget else None
 
@@ -70,8 +70,8 @@ def _ascend(candidates: list[Candidate], bench: Workbench, objection: Callable[[
             break
         failed.append(rung)
         verdicts[rung] = reason
-        blamed = trials.risk(rung.stages.second if rung.stages else rung)
-        remaining = [each for each in remaining if each.stages and trials.risk(each.stages.second) < blamed]
+        others = (each for each in remaining if each.stages and each.last_stage is not rung.last_stage)
+        remaining = [each for each in others if trials.risk(each.last_stage) <= trials.risk(rung.last_stage)]
     return _Ascent(chosen, failed, verdicts | {chosen: "chosen"})
 
 

@@ -1,5 +1,6 @@
 """What every technique is given: the request, the pictures, and the means to build and measure candidates."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from fmx.core.card import Card, Precision
 from fmx.data.datasets import Dataset
 from fmx.graph import graphs
 from fmx.graph.packing import pack
-from fmx.optimizer.budget import one_picture
+from fmx.optimizer.budget import Loss, one_picture
 from fmx.optimizer.candidates import Candidate, Departure, Draft
 from fmx.optimizer.pictures import Tensors
 from fmx.optimizer.standard_form import with_activation
@@ -101,6 +102,9 @@ class Workbench:
 
     def would_do(self, candidate: Candidate) -> bool:
         return self.keeps_bound(candidate) and self.forecast(candidate) <= self.budget
+
+    def confirmation(self, candidate: Candidate) -> Loss:
+        return dataclasses.replace(self.trials.loss(candidate, "confirmation"), forecast=self.trials.risk(candidate))
 
     def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])

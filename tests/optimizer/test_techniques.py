@@ -112,18 +112,25 @@ def test_a_network_answers_midway_only_if_the_joined_pair_overruns(
 
 
 @pytest.mark.usefixtures("layers_cost_their_flops")
-def test_an_answer_midway_outlasts_a_quicker_network_that_fails(shapes_model, data, clock, monkeypatch):
-    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quicker", 0), two_stages.plans, answer_midway])
-    clock(lambda file: arithmetic(file) * (0.9 if "quicker" in " ".join(file.card.steps) else 1))
+def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data, clock, monkeypatch):
+    singles = [biased("quicker", 0), biased("tiny", 1)]
+    monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans, answer_midway])
+
+    def milliseconds(file):
+        steps = " ".join(file.card.steps)
+        if file.card.second_stage:
+            return 10.1
+        return 2 if "tiny" in steps else 8 if "quicker" in steps else 6 if "end early" in steps else 10
+
+    clock(milliseconds)
     loss_of, risk_of = Trials.loss, Trials.risk
-    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + 0.2 * (each.name == "quicker"))
+    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + (each.name == "tiny"))
     monkeypatch.setattr(
         Trials,
         "loss",
         lambda self, each, *rest: replace(loss_of(self, each, *rest), expected=5.0 * ("quicker" in each.name)),
     )
-    bound = 1.1 * arithmetic(ModelFile.read(shapes_model[1]))
-    chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=bound).chosen
+    chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=11.5).chosen
     assert chosen.name.startswith("two stages: FP32, up to")
 
 

@@ -41,22 +41,24 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
 
 
 def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
-    """Where no separate first stage fitted in the slowest picture's time, use the start of the second: that is free.
-
-    A trimmed network may fail to be confirmed, so an untrimmed one gets an exit too.
-    """
+    """Where no separate first stage fitted in the slowest picture's time, use the start of the second: that is free."""
+    if bench.one_stage:
+        return draft
     trials, singles = bench.trials, [each for each in draft.earlier if not each.stages]
-    faithful = [each for each in singles if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget]
-    if bench.one_stage or not faithful:
+
+    def is_sound(single: Candidate) -> bool:
+        """One that the confirmation will refuse takes its pairs with it."""
+        return bench.confirmation(single).charge <= bench.budget
+
+    faithful = (each for each in singles if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget)
+    if not (whole := next(filter(is_sound, sorted(faithful, key=trials.ms)), None)):
         return draft
-    untrimmed = [each for each in faithful if each.departure != "fitted"] or faithful
-    quickest, surest = (min(each, key=trials.ms) for each in (faithful, untrimmed))
-    if any(trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(quickest) and bench.would_do(each) for each in draft.earlier):
+    quicker = (each for each in draft.earlier if trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(whole))
+    if any(bench.would_do(each) and is_sound(each.last_stage) for each in quicker):
         return draft
-    for whole in dict.fromkeys([quickest, surest]):
-        if start := _start_of(bench, draft, whole):
-            yield start
-            yield from joined(bench, start, whole)
+    if start := _start_of(bench, draft, whole):
+        yield start
+        yield from joined(bench, start, whole)
     return draft
 
 

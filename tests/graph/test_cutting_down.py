@@ -22,7 +22,7 @@ from fmx.graph.shrinking import shrunk
 from fmx.graph.staging import staged
 from fmx.graph.trainable import TrainableGraph
 from fmx.optimizer.standard_form import standardised
-from fmx.optimizer.techniques.blocks import residual_branches, without
+from fmx.optimizer.techniques.blocks import gates, residual_branches, without
 from fmx.optimizer.techniques.precision.calibration import observe
 from fmx.optimizer.techniques.precision.int8 import quantize
 from fmx.runtime.engines.devices import open_session
@@ -197,3 +197,15 @@ def test_a_residual_branch_is_dropped_and_a_projection_is_not():
     dropped = without(model, ["s.layer"], {})
     assert operators(dropped) == ["Conv", "Relu", "Conv", "Conv", "Add"]
     np.testing.assert_allclose(run(dropped, X.numpy())[0], run(expected, X.numpy())[0], atol=1e-5)
+
+
+def test_a_gate_gives_way_to_its_mean_and_a_swish_inside_it_is_no_gate():
+    body = "r = Relu(x) p = GlobalAveragePool(r) s = Sigmoid(p) swish = Mul(p, s) c = Conv(swish, v) g = Sigmoid(c)"
+    weight = np.random.default_rng(0).normal(size=(3, 3, 1, 1)).astype(np.float32)
+    model = graph("(float[N,3,64,64] x) => (float[N,3,64,64] y)", f"{body} m = Mul(r, g) y = Conv(m, v)", v=weight)
+    assert gates(model) == {"m.layer": 1}
+    x = X.numpy()[:1]
+    mean = run(graphs.up_to(model, model.graph.node("g.layer").outputs[0]), x)[0][0]
+    dropped = without(model, ["m.layer"], {"m.layer": mean})
+    assert operators(dropped) == ["Relu", "Conv"]
+    np.testing.assert_allclose(run(dropped, x)[0], run(model, x)[0], atol=1e-5)

@@ -48,7 +48,8 @@ class _Apprentice(Learner):
         logits, flat = np.split(taught, [taught.shape[1] - math.prod(self._maps[1])], axis=1)
         if self._projection is None:
             return logits
-        hints = adaptive_avg_pool2d(torch.from_numpy(flat).unflatten(1, self._maps[1]), self._maps[0][1:])
+        (_, rows, columns), theirs = self._maps
+        hints = adaptive_avg_pool2d(torch.from_numpy(flat).unflatten(1, theirs), (rows, columns))
         return np.hstack([logits, hints.flatten(1).numpy()])
 
     def _loss(self, logits: Tensor, labels: Tensor | None, taught: Tensor | None) -> Tensor:

@@ -61,7 +61,8 @@ def gates(model: ir.Model) -> dict[str, int]:
         for node in model.graph
         if graphs.is_op(node, "Mul") and (reader := graphs.sole_consumer(node.outputs[0])) and is_dense(reader)
         for index, (gate, gated) in enumerate((graphs.operands(node), graphs.operands(node)[::-1]))
-        if graphs.sizes(gated) != graphs.sizes(gate) == (graphs.channel_count(gated), 1, 1) and _comes_from(gate, gated)
+        if graphs.sizes(gate) == (graphs.channel_count(gated), 1, 1) and _comes_from(gate, gated)
+        if graphs.sizes(gate) != graphs.sizes(gated)  # that would be a swish
     }
 
 

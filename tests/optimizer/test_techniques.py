@@ -54,6 +54,7 @@ def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
     bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(own_risk=float))
     drafts = {speedup: SimpleNamespace(candidate=risk) for speedup, risk in {1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}.items()}
     assert _harmless_speedup(bench, drafts) == pytest.approx(3.5)
+    assert _harmless_speedup(bench, {speedup: SimpleNamespace(candidate=9.0) for speedup in (1, 2, 3)}) == 1
 
 
 def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch):

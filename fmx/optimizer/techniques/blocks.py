@@ -11,12 +11,12 @@ from fmx.graph.channels import is_dense
 from fmx.graph.layer_table import describe
 from fmx.graph.probe import Probe
 from fmx.optimizer.candidates import Draft
+from fmx.optimizer.disturbance import Disturbance
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = (0.1, 0.2, 0.3)  # of the time, to drop
-_BATCHES = 4
 
 
 def drop_blocks(bench: Workbench, draft: Draft) -> Proposals:
@@ -24,20 +24,17 @@ def drop_blocks(bench: Workbench, draft: Draft) -> Proposals:
     branches = residual_branches(draft.graph) | gates(draft.graph) if bench.prune else {}
     if not branches:
         return draft
-    batch, threads = np.concatenate(list(bench.range_batches[:_BATCHES])), bench.trials.threads
-    times, means = bench.layer_times(draft.candidate), _means(draft.graph, branches, batch, threads)
+    disturbance, times = Disturbance(bench, draft.graph), bench.layer_times(draft.candidate)
+    means = _means(draft.graph, branches, disturbance.batch, bench.trials.threads)
 
     def milliseconds(graph: ir.Model) -> float:
         return sum(times.get(graphs.name_of(node), 0) for node in graph.graph)
 
-    def logits(graph: ir.Model) -> np.ndarray:
-        return Probe(graph, list(graph.graph.outputs), threads=threads)(batch).popitem()[1]
-
     def price(name: str) -> float:
         trial = without(draft.graph, [name], means)
-        return float(np.var(logits(trial) - expected, axis=0).sum()) / max(1e-6, whole - milliseconds(trial))
+        return disturbance(trial) / max(1e-6, whole - milliseconds(trial))
 
-    expected, whole = logits(draft.graph), milliseconds(draft.graph)
+    whole = milliseconds(draft.graph)
     order, drafts, count = sorted(branches, key=price), [draft], 0
     for share in _SHARES:
         graph = drafts[-1].graph

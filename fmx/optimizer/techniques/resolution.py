@@ -18,7 +18,7 @@ _WITHIN_REACH = 3  # times the budget; one size up roughly halves the loss
 def smaller_sizes(bench: Workbench, draft: Draft) -> Proposals:
     """Try the first size with and without the picture's edges, and then the sizes next to the most promising."""
     recipe = bench.card.preprocessing
-    if not bench.prune or recipe is None or draft.names:  # a transformer's size was chosen with its tokens
+    if not bench.prune or recipe is None or draft.uncut:  # a transformer's size was chosen with its tokens
         return draft
     sizes = [scaled_size(draft.graph, scale) for scale in _SCALES]
     sizes = [size for size in dict.fromkeys(sizes) if _SMALLEST_SIDE <= min(size) < min(recipe.size)]

@@ -17,7 +17,7 @@ from fmx.runtime.parallel_sessions import SessionPool
 def train(bench: Workbench, draft: Draft) -> Proposals:
     if not bench.minutes:
         return draft
-    if not draft.names:
+    if not draft.uncut:
         log.info("not training: nothing could be cut from this network")
         return draft
     from fmx.graph.trainable import TrainableGraph  # these load PyTorch

@@ -29,6 +29,8 @@ _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
 
+_RISK_NOISE = 0.05  # of a forecast
+
 
 class Strengths:
     """One draft, pruned as far as is asked."""
@@ -97,10 +99,10 @@ def _hoped_ms(bench: Workbench, candidate: Candidate, singles: list[Candidate]) 
 def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:
     """A network with channels to spare at a smaller size has them at its own, where it can be the second stage.
 
-    Says are left out: they would hide the errors that pruning adds.
+    Says are left out: they would hide the errors that pruning adds. So would a large risk, in its own noise.
     """
     risks = np.array([bench.trials.own_risk(each.candidate) for each in drafts.values()])
-    added = np.maximum.accumulate(risks - np.minimum.accumulate(risks))
+    added = np.maximum.accumulate(np.maximum(risks - np.minimum.accumulate(risks), _RISK_NOISE * risks))
     return float(np.interp(_SECOND_STAGE_RISK * bench.budget, added, list(drafts)))
 
 
@@ -108,8 +110,8 @@ def _while_it_pays(bench: Workbench, strengths: Strengths) -> Iterator[Candidate
     """A first stage may lose more than the budget, until it passes on so many pictures that the whole is slower."""
     draft, greatest = strengths.drafts[1], strengths.greatest
     singles, speedup = list(draft.earlier), _FIRST_SPEEDUP
-    if draft.names:
-        weights = sum(layer.parameters for layer in describe((draft.uncut or draft).graph)[0])
+    if draft.uncut:
+        weights = sum(layer.parameters for layer in describe(draft.uncut.graph)[0])
         speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
     if bench.minutes:
         speedup = _stronger(speedup, greatest)

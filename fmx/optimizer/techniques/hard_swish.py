@@ -1,4 +1,4 @@
-"""Hard swishes for swishes, which take about a seventh of an EfficientNet's time. Each channel's is fitted to its inputs."""
+"""Hard swishes, fitted to each channel, for swishes, which take a seventh of an EfficientNet's time."""
 
 import math
 from collections import defaultdict

@@ -51,6 +51,8 @@ class Trials:
             return np.where(self._goes_on(stages.first, stages.margin, purpose), second, first)
         if purpose == "timing" and len(self.splits.timing) == len(self.splits.confirmation):
             purpose = "confirmation"
+        if candidate.departure == "none" and purpose == "choice" and self.device == "cpu":
+            candidate = self.original  # the search has checked that it computes the same
         if (candidate, purpose) not in self._logits:
             outputs = self.run(candidate.file, getattr(self.splits, purpose), self._device_of(candidate))
             self._logits[candidate, purpose] = self.scoring.logits(outputs)

@@ -4,10 +4,13 @@ import pytest
 from fmx.graph import graphs
 from fmx.graph.channels import map_channels
 from fmx.optimizer.least_squares import best_ridge
-from fmx.optimizer.techniques.pruning.pruner import Pruner
-from fmx.optimizer.techniques.pruning.selection import _Elimination
+from fmx.optimizer.techniques.pruning.pruner import Pruner, Trimmer
+from fmx.optimizer.techniques.pruning.rotation import Rotation
+from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking, _Elimination
+from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
 from fmx.optimizer.techniques.pruning.strengths import close_calls
 from fmx.optimizer.techniques.pruning.surgery import Spread
+from fmx.optimizer.techniques.pruning.survey import spreads
 from tests.helpers import graph, run
 from tests.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
 
@@ -120,3 +123,40 @@ def test_elimination_gives_the_losses_of_a_fresh_regression():
     precision = np.linalg.inv(covariance[:kept, :kept])
     absorbed = matrix @ covariance[:, :kept] @ precision
     assert elimination.losses[:kept] == pytest.approx(np.square(absorbed).sum(0) / np.diag(precision))
+
+
+def stream(branch):
+    """Its 32 channels meet no activation, and the classifier reads only five mixtures of them."""
+    body = "b = Conv(a, wb) r = Relu(b) c = Conv<pads=[1,1,1,1]>(r, wc) z = Add(a, c)" if branch else "z = Add(a, a)"
+    rng = np.random.default_rng(0)
+    sizes = {"wa": (32, 3, 5, 5), "wy": (5, 32), "wb": (16, 32, 1, 1), "wc": (32, 16, 3, 3)}
+    weights = {name: rng.normal(0, 0.1, size).astype(np.float32) for name, size in sizes.items()}
+    return graph(SIGNATURE, f"a = Conv(x, wa) {body} {HEAD}", shape=np.array([-1, 32]), **weights)
+
+
+@pytest.mark.parametrize(("tool", "is_exact"), [(Pruner, True), (Trimmer, False)])
+def test_a_linear_stream_keeps_the_mixtures_of_channels_that_are_read(tool, is_exact):
+    model = stream(branch=False)
+    expected = run(model, UNSEEN)[0]
+    times = {node.name: 1.0 for node in model.graph}
+    pruned = tool(model, map_channels(model), BATCHES, times, 1, is_multi_label=True).prune(100)
+    assert len(graphs.weights(pruned.graph[0])[0]) == 16
+    assert (np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * np.abs(expected).max()) == is_exact
+
+
+def test_mixing_a_stream_changes_no_output_even_with_a_branch_that_it_has_not_seen():
+    model, whole = stream(branch=False), stream(branch=True)
+    channels = map_channels(model)
+    rotation = Rotation(model, whole, spreads(model, channels, BATCHES, 1), weigh_errors(model, channels, BATCHES, 1))
+    for each in (model, whole):
+        mixed = rotation.graph(each)
+        assert not np.allclose(graphs.weights(mixed.graph[0])[0], graphs.weights(each.graph[0])[0], atol=0.01)
+        np.testing.assert_allclose(run(mixed, UNSEEN)[0], run(each, UNSEEN)[0], atol=1e-4)
+
+
+def test_a_few_idle_channels_do_not_take_the_rest_of_an_odd_block_with_them():
+    model = graph(SIGNATURE, f"{STEM} z = Relu(r) {HEAD}", wa=(24, 3, 3, 3), shape=np.array([-1, 24]), wy=(5, 24))
+    channels, losses = map_channels(model), np.r_[0, np.ones(23)]
+    moments, matrices = {"f": Spread(np.zeros(24), np.eye(24))}, {"f": np.diag(losses)}
+    ranking = Ranking(channels, moments, matrices, CostModel(model, channels, {"a.layer": 1.0}))
+    assert ranking.loss_at(ranking.greatest_speedup) == 4

@@ -17,6 +17,7 @@ from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, joined, most_prom
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = np.linspace(0.5, 0.9, 9)  # of the time; one exit is weighed between each two
+_LATEST_WORTH_TRYING = 0.85  # pruning saves as much, on ResNet-18 and ResNet-50
 _PICTURES, _PICTURES_PER_CLASS = 1024, 20
 _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this power, on five flower networks
 _FAITHFUL_SHARE = 0.9  # of the budget; the exit needs the rest
@@ -34,6 +35,8 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
     # An exit saves some of the first stage's own time, and its errors pass more pictures on.
     costs = {at: AFTER_PRUNING * own * exits[at] + passed_on * (fits[at].miss / least) ** _ERROR_POWER for at in exits}
     best = min(costs, key=costs.__getitem__)
+    if exits[best] > _LATEST_WORTH_TRYING:
+        return draft
     graph, step = _ended(draft.graph, best, fits[best])
     cut = finished(bench, draft.changed(graph, step, name=f"ended at {exits[best]:.0%}"))
     yield cut.candidate

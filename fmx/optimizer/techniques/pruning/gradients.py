@@ -17,11 +17,14 @@ from fmx.graph.replay import by_output, step_for
 
 
 class Gradients:
-    """Of the lead that a picture's likeliest class has over a rival, by what the dense layers read of each value."""
+    """Of the lead that a picture's likeliest class has over a rival, by what the dense layers read of each value.
+
+    With several labels, each logit is itself a lead.
+    """
 
     @torch.inference_mode(False)
-    def __init__(self, model: ir.Model, values: Collection[str], threads: int) -> None:
-        self._graph, self._values = model.graph, values
+    def __init__(self, model: ir.Model, values: Collection[str], threads: int, is_multi_label: bool = False) -> None:
+        self._graph, self._values, self._is_multi_label = model.graph, values, is_multi_label
         self._steps = {node: step_for(node) for node in model.graph}
         self._constants = {
             value: torch.tensor(array)
@@ -39,11 +42,17 @@ class Gradients:
     def __call__(self, batch: np.ndarray, rivals: np.ndarray | int = 1) -> dict[str, np.ndarray]:
         """`rivals` has a rank for each picture, where 1 is the runner-up. Ranks past the last class start over."""
         logits, reads = self._replay(batch)
-        ranked = logits.flatten(1).sort(descending=True).values
-        others = ranked[:, 1:] if ranked.shape[1] > 1 else torch.zeros_like(ranked)
-        lead = (ranked[:, 0] - others[range(len(batch)), (rivals - 1) % others.shape[1]]).sum().requires_grad_()
+        leads = self._leads(logits.flatten(1))
+        lead = leads[range(len(batch)), (rivals - 1) % leads.shape[1]].sum().requires_grad_()
         found = torch.autograd.grad(lead, list(reads.values()), materialize_grads=True)
         return {name: gradient.numpy() for name, gradient in zip(reads, found, strict=True)}
+
+    def _leads(self, logits: Tensor) -> Tensor:
+        """Return each picture's, the closest first."""
+        if self._is_multi_label or logits.shape[1] == 1:
+            return logits.gather(1, logits.abs().argsort())
+        ranked = logits.sort(descending=True).values
+        return ranked[:, :1] - ranked[:, 1:]
 
     def _replay(self, batch: np.ndarray) -> tuple[Tensor, dict[str, Tensor]]:
         opaque = self._opaque(batch) if self._opaque else {}

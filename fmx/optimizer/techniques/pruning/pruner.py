@@ -19,6 +19,7 @@ from fmx.optimizer.techniques.pruning.max_pool_thinning import (
     weigh_thinnings,
 )
 from fmx.optimizer.techniques.pruning.refit import refit
+from fmx.optimizer.techniques.pruning.rotation import Rotation
 from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking
 from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
 from fmx.optimizer.techniques.pruning.surgery import cut
@@ -30,7 +31,9 @@ _VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0  # tuned on three Fashion-MNIST GoogLe
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
 
 
-class Pruner:
+class Trimmer:
+    """Only removes channels, for which the others stand in."""
+
     def __init__(
         self,
         model: ir.Model,
@@ -38,12 +41,10 @@ class Pruner:
         batches: Sequence[np.ndarray],
         layer_milliseconds: Mapping[str, float],
         threads: int,
-        whole: ir.Model | None = None,
+        is_multi_label: bool = False,
     ) -> None:
-        """The refit aims at `whole`, if this model is that one with branches dropped."""
-        self._model, self._channels, self._batches, self._threads = model, channels, batches, threads
-        self._milliseconds, self._whole = layer_milliseconds, whole or model
-        self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads)
+        self._model, self._channels, self._milliseconds = model, channels, layer_milliseconds
+        self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads, is_multi_label)
         release_memory()
         self._moments = spreads(model, channels, batches, threads)
         self._rankings: dict[frozenset[Thinning], Ranking] = {}
@@ -52,9 +53,35 @@ class Pruner:
     def greatest_speedup(self) -> float:
         return self._ranking(frozenset()).greatest_speedup
 
-    def trim(self, speedup: float) -> ir.Model:
-        """Only remove channels, for which the others stand in."""
+    def prune(self, speedup: float) -> ir.Model:
         return cut(self._model, self._channels, self._moments, self._ranking(frozenset()).keep_for(speedup))
+
+    def _ranking(self, thinnings: frozenset[Thinning]) -> Ranking:
+        if thinnings not in self._rankings:
+            cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
+            self._rankings[thinnings] = Ranking(self._channels, self._moments, self._matrices, cost)
+        return self._rankings[thinnings]
+
+
+class Pruner(Trimmer):
+    """Also mixes channels and thins kernels and pools, whose errors it takes a refit to mend."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        channels: ChannelMap,
+        batches: Sequence[np.ndarray],
+        layer_milliseconds: Mapping[str, float],
+        threads: int,
+        is_multi_label: bool = False,
+        whole: ir.Model | None = None,
+    ) -> None:
+        """The refit aims at `whole`, if this model is that one with branches dropped."""
+        super().__init__(model, channels, batches, layer_milliseconds, threads, is_multi_label)
+        self._batches, self._threads = batches, threads
+        rotation = Rotation(model, whole or model, self._moments, self._matrices)
+        self._model, self._whole = rotation.graph(model), rotation.graph(whole or model)
+        self._moments, self._matrices = rotation.moments(self._moments), rotation.matrices(self._matrices)
 
     def prune(self, speedup: float) -> ir.Model:
         unthinned = self._ranking(frozenset())
@@ -79,12 +106,6 @@ class Pruner:
     @cached_property
     def _thinnings(self) -> list[Thinning]:
         return list(weigh_thinnings(self._model, self._matrices, self._batches[:_POOL_BATCHES], self._threads))
-
-    def _ranking(self, thinnings: frozenset[Thinning]) -> Ranking:
-        if thinnings not in self._rankings:
-            cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
-            self._rankings[thinnings] = Ranking(self._channels, self._moments, self._matrices, cost)
-        return self._rankings[thinnings]
 
     def _gain(self, thinnings: Collection[Thinning]) -> float:
         return sum(self._milliseconds.values()) / sum(shortened(self._milliseconds, thinnings).values())

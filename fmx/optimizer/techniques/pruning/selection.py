@@ -125,9 +125,8 @@ class Ranking:
                 values[name].remove(at + channel)
             for other in {index, *neighbours[index]}:
                 offers[other] = cheapest(other)
-            rounded = np.where(
-                counts < self._widths, np.minimum(self._widths, (counts + BLOCK // 2) // BLOCK * BLOCK), counts
-            )
+            blocks = (counts + BLOCK // 2) // BLOCK * BLOCK
+            rounded = np.where(self._widths - counts <= np.abs(blocks - counts), self._widths, blocks)
             if (rounded != self._steps[-1]).any():
                 self._steps.append(rounded)
                 self._losses.append(lost)

@@ -15,14 +15,14 @@ _FLOOR = 1e-3  # gradients describe small errors only, so no direction counts fo
 
 
 def weigh_errors(
-    model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int
+    model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int, is_multi_label: bool = False
 ) -> dict[str, np.ndarray]:
     """Return a matrix M for each value, such that an error e in its channels costs about |M e|^2 in the logits.
 
     M'M sums, over pictures and positions, the outer products of the gradient of the answer's lead over a rival: mostly
     the runner-up, and sometimes a less likely class.
     """
-    gradients, rng = Gradients(model, channels.readers, threads), np.random.default_rng(0)
+    gradients, rng = Gradients(model, channels.readers, threads, is_multi_label), np.random.default_rng(0)
     moments: dict[str, Moments] = defaultdict(Moments)
     for batch in batches:
         for value, gradient in gradients(batch, rng.zipf(2, len(batch))).items():

@@ -37,7 +37,7 @@ class Strengths:
 
     def __init__(self, bench: Workbench, draft: Draft, slightly: bool = False) -> None:
         """A slight cut gains nothing from more pictures or from a refit, which take most of the time and memory."""
-        from fmx.optimizer.techniques.pruning.pruner import Pruner  # it loads PyTorch
+        from fmx.optimizer.techniques.pruning.pruner import Pruner, Trimmer  # it loads PyTorch
 
         model, trials = draft.graph.clone(), bench.trials
         # The stem is thinned in the form in which it will run.
@@ -53,13 +53,21 @@ class Strengths:
         size = bench.range_batches.recipe.size
         count = _FEWEST_PICTURES if slightly else trials.splits.for_pruning(total_flops(model), size)
         batches = bench.tensors(trials.splits.calibration.select(close_calls(margins, count)))
-        self._pruner = Pruner(model, channels, batches, bench.layer_times(draft.candidate), trials.threads, draft.whole)
+        given = (
+            model,
+            channels,
+            batches,
+            bench.layer_times(draft.candidate),
+            trials.threads,
+            trials.scoring.is_multi_label,
+        )
+        self._pruner = Trimmer(*given) if slightly else Pruner(*given, draft.whole)
         self._bench, self.greatest = bench, min(_GREATEST_SPEEDUP, self._pruner.greatest_speedup)
         self.drafts = {1.0: draft}  # by speedup
         self._slightly = slightly
 
     def pruned(self, speedup: float) -> Candidate:
-        draft, graph = self.drafts[1], (self._pruner.trim if self._slightly else self._pruner.prune)(speedup)
+        draft, graph = self.drafts[1], self._pruner.prune(speedup)
         share = f"{total_flops(graph) / total_flops(draft.graph):.1%}"
         cut = draft.changed(graph, *self._steps, f"prune ({share} of FLOPs kept)", name=f"pruned to {share}")
         self.drafts[speedup] = finished(self._bench, cut, faithful=self._slightly)

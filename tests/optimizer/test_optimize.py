@@ -25,6 +25,7 @@ from tests.optimizer.searching import biased, loss
 REAL_CLOCK = Trials.time
 
 
+@pytest.mark.usefixtures("with_test_split")
 def test_two_stages_keep_the_budget_where_the_first_alone_would_not(shapes_model, data, cli):
     module, original = shapes_model
     result = cli("optimize", "-m", original, "--data", data, "--max-drop", 1, "-o", "fast.onnx", "--html", "a.html")
@@ -111,17 +112,18 @@ def test_two_stages_that_the_slowest_picture_rules_out_are_offered(shapes_model,
 
 
 def test_a_pair_that_overruns_the_bound_once_joined_gives_way_to_another(shapes_model, data, clock, monkeypatch):
-    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("near", 1), biased("far", 3), two_stages.plans])
-    apart = {"second": 8, "near": 1.9, "far": 1}
+    singles = [biased("second", 0), biased("near", 1.5), biased("middling", 2), biased("far", 4)]
+    monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans])
+    apart = {"second": 8, "near": 1.6, "middling": 1.45, "far": 1}
 
     def milliseconds(file):
         if file.card.second_stage:
-            return apart["near" if "near" in file.card.steps[-2] else "far"] + 8.5
+            return apart[file.card.steps[-2].removeprefix("first stage [").removesuffix("]")] + 8.5
         return apart.get(file.card.steps[-1], 10)
 
     clock(milliseconds)
     chosen = fmx.optimize(shapes_model[1], data, "o.onnx").chosen
-    assert chosen.name.startswith("two stages: far") and chosen.slowest_ms == 9.5
+    assert chosen.name.startswith("two stages: middling") and chosen.slowest_ms == 9.95
 
 
 def test_a_second_stage_that_takes_most_of_the_budget_still_gets_a_first(shapes_model, data, clock, monkeypatch):
@@ -164,6 +166,7 @@ def test_a_slower_candidate_is_never_chosen(small, clock):
     assert fmx.optimize(small[1].path, SAMPLE, "fast.onnx", max_drop=50, prune=False).card.precision == "fp32"
 
 
+@pytest.mark.usefixtures("with_test_split")
 def test_a_file_for_openvino_runs_there(shapes_model, data):
     fmx.optimize(shapes_model[1], data, "o.onnx", target="openvino", prune=False, max_drop=1)
     assert fmx.Classifier("o.onnx").provider == "OpenVINO" and loss(shapes_model[1], "o.onnx") <= 1

@@ -69,7 +69,7 @@ def layers_cost_their_flops(monkeypatch):
     monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
 
 
-@pytest.mark.usefixtures("layers_cost_their_flops")
+@pytest.mark.usefixtures("with_test_split", "layers_cost_their_flops")
 def test_a_network_ends_early_where_its_last_layers_add_nothing(shapes_model, data, monkeypatch):
     module, idle = shapes_model[0], [nn.Conv2d(64, 64, 3, padding=1, bias=False) for _ in range(3)]
     for layer in idle:
@@ -82,7 +82,7 @@ def test_a_network_ends_early_where_its_last_layers_add_nothing(shapes_model, da
     assert result.test.changed < 0.2
 
 
-@pytest.mark.usefixtures("layers_cost_their_flops")
+@pytest.mark.usefixtures("with_test_split", "layers_cost_their_flops")
 def test_with_no_room_for_a_first_stage_the_network_answers_midway(shapes_model, data, monkeypatch):
     monkeypatch.setitem(TECHNIQUES, "cpu", [two_stages.plans, answer_midway])
     # An exit that shares the work fits in this bound, and one that repeats it does not.
@@ -161,6 +161,7 @@ def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_mo
     assert any(each.name.startswith("pruned") for each in candidates) and any(" px" in each.name for each in candidates)
 
 
+@pytest.mark.usefixtures("with_test_split")
 def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model, data, monkeypatch):
     monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, prune, make_room, two_stages.plans])
     result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1)

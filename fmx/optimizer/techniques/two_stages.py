@@ -17,7 +17,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
 _OVERRUN_POWER, _JOINING_COST = 6, 1.08
-_JOINED_SECONDS = 2.0  # whether a pair keeps the bound can turn on a few percent
+_JOINED_SECONDS, _MOST_PAIRS = 2.0, 8  # whether a pair keeps the bound can turn on a few percent
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
 AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
 TRIMMING_SPEEDUP = 1.2  # about what a fine-tuned network can spare, as a second stage
@@ -27,26 +27,31 @@ _TRIMMED_TO = 0.8  # of the latency bound; with more room, a tinier first stage 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
     """Propose the most promising first stage, at every margin, before its best second stage and its safest.
 
-    Joined, two stages can take longer than apart. So the best pair with time to spare is proposed too.
+    Joined, two stages can take longer than apart. So pairs are timed in turn, until one keeps the latency bound.
     """
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
-    pairs = []
-    for bound in (bench.latency_bound, roomy_bound(bench)):
-        if (plan := quickest_of_all(bench, singles, bound)) and (best := plan.stages):
-            safest = min(_second_stages(bench, best.first, singles, bound), key=trials.risk)
-            pairs += [(best.first, safest), (best.first, best.second)]
-    for first, second in dict.fromkeys(pairs):
-        yield from joined(bench, first, second)
+    hopeful = sorted(_hopeful_plans(bench, singles, bench.latency_bound), key=trials.ms)
+    pairs = [(plan.stages.first, plan.stages.second) for plan in hopeful if plan.stages]
+    for _ in range(_MOST_PAIRS):
+        if not pairs:
+            break
+        first, second = pairs[0]
+        yield from (proposed := joined(bench, first, second))
+        if bench.keeps_bound(proposed[0]):
+            safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
+            yield from joined(bench, first, safest) if safest is not second else ()
+            break
+        pairs = [(start, end) for start, end in pairs if end is not second or trials.ms(start) < trials.ms(first)]
     return draft
 
 
-def joined(bench: Workbench, first: Candidate, second: Candidate) -> Iterator[Candidate]:
-    """Yield a pair's plans, once its file has been timed beside the original, which bounds it."""
+def joined(bench: Workbench, first: Candidate, second: Candidate) -> list[Candidate]:
+    """Return a pair's plans, once its file has been timed beside the original, which bounds it."""
     always = built(bench, _plan(first, second, _ANY_LEAD))
     bench.trials.retime([always], _JOINED_SECONDS, beside=bench.trials.original)
-    yield from _at_each_margin(bench, first, second, always)
+    return list(_at_each_margin(bench, first, second, always))
 
 
 def roomy_bound(bench: Workbench) -> float:
@@ -55,8 +60,11 @@ def roomy_bound(bench: Workbench) -> float:
 
 
 def quickest_of_all(bench: Workbench, singles: Sequence[Candidate], slowest: float) -> Candidate | None:
-    hopeful = (plan for first in singles for plan in _quickest_plans(bench, first, singles, slowest))
-    return min(hopeful, key=bench.trials.ms, default=None)
+    return min(_hopeful_plans(bench, singles, slowest), key=bench.trials.ms, default=None)
+
+
+def _hopeful_plans(bench: Workbench, singles: Sequence[Candidate], slowest: float) -> Iterator[Candidate]:
+    return (plan for first in singles for plan in _quickest_plans(bench, first, singles, slowest))
 
 
 def _quickest_plans(

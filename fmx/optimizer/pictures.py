@@ -33,7 +33,7 @@ class _Allowance(NamedTuple):
 BATCH, MIN_IMAGES = 8, 32
 _CALIBRATION = _Allowance(14e12, 256, 4096)
 _CHOICE = _Allowance(3e12, 400, 2000, heavy_flops=4e9)
-_CONFIRMATION = _Allowance(10e12, 2500, 20_000, heavy_flops=4e9)
+_CONFIRMATION = _Allowance(16e12, 2500, 20_000, heavy_flops=4e9)
 _PRUNING = _Allowance(2.7e12, 256, 2048, heavy_flops=1.6e9)
 _REFITTING = _Allowance(2e12, 512, 4096)
 _PRUNING_PIXELS, _MOST_FOR_TRAINING = 38_000_000, 50_000

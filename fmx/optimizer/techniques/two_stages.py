@@ -16,7 +16,7 @@ from fmx.optimizer.workbench import Proposals, Workbench
 # The shares of the pictures that go on. Each step costs a few percent of the time.
 _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
-_OVERRUN_POWER, _JOINING_COST = 6, 1.08
+_OVERRUN_POWER, _JOINING_COST, _TIMING_NOISE = 6, 1.08, 1.05
 _JOINED_SECONDS, _MOST_PAIRS = 2.0, 8  # whether a pair keeps the bound can turn on a few percent
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
 AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
@@ -27,12 +27,12 @@ _TRIMMED_TO = 0.8  # of the latency bound; with more room, a tinier first stage 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
     """Propose the most promising first stage, at every margin, before its best second stage and its safest.
 
-    Joined, two stages can take longer than apart. So pairs are timed in turn, until one keeps the latency bound.
+    Times apart only roughly tell the time joined. So pairs are timed in turn, until one keeps the latency bound.
     """
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
-    hopeful = sorted(_hopeful_plans(bench, singles, bench.latency_bound), key=trials.ms)
+    hopeful = sorted(_hopeful_plans(bench, singles, _TIMING_NOISE * bench.latency_bound), key=trials.ms)
     pairs = [(plan.stages.first, plan.stages.second) for plan in hopeful if plan.stages]
     for _ in range(_MOST_PAIRS):
         if not pairs:

@@ -126,9 +126,10 @@ def test_a_pair_that_overruns_the_bound_once_joined_gives_way_to_another(shapes_
     assert chosen.name.startswith("two stages: middling") and chosen.slowest_ms == 9.95
 
 
-def test_a_pair_that_only_seems_to_overrun_the_bound_is_timed_joined(shapes_model, data, clock, monkeypatch):
+def test_a_pair_that_only_seems_to_overrun_the_bound_is_timed_again(shapes_model, data, clock, monkeypatch):
+    joined, apart = iter([10.2]), {"second": 9.2, "first": 1}
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 2), two_stages.plans])
-    clock(lambda file: 9.8 if file.card.second_stage else {"second": 9.2, "first": 1}.get(file.card.steps[-1], 10))
+    clock(lambda file: next(joined, 9.8) if file.card.second_stage else apart.get(file.card.steps[-1], 10))
     assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.slowest_ms == 9.8
 
 

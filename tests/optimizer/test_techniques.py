@@ -113,7 +113,8 @@ def test_a_network_answers_midway_only_if_the_joined_pair_overruns(
 
 
 @pytest.mark.usefixtures("layers_cost_their_flops")
-def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data, clock, monkeypatch):
+@pytest.mark.parametrize(("faulty", "whole"), [("quicker", "FP32"), ("tiny", "quicker")])
+def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data, clock, monkeypatch, faulty, whole):
     singles = [biased("quicker", 0), biased("tiny", 1)]
     monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans, answer_midway])
 
@@ -121,7 +122,7 @@ def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data,
         steps = " ".join(file.card.steps)
         if file.card.second_stage:
             return 10.1
-        return 2 if "tiny" in steps else 8 if "quicker" in steps else 6 if "end early" in steps else 10
+        return 2 if "tiny" in steps else 5 if "end early" in steps else 8 if "quicker" in steps else 10
 
     clock(milliseconds)
     loss_of, risk_of = Trials.loss, Trials.risk
@@ -129,10 +130,10 @@ def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data,
     monkeypatch.setattr(
         Trials,
         "loss",
-        lambda self, each, *rest: replace(loss_of(self, each, *rest), expected=5.0 * ("quicker" in each.name)),
+        lambda self, each, *rest: replace(loss_of(self, each, *rest), expected=5.0 * (faulty in each.name)),
     )
     chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=11.5).chosen
-    assert chosen.name.startswith("two stages: FP32, up to")
+    assert chosen.name.startswith(f"two stages: {whole}, up to")
 
 
 @pytest.mark.parametrize(("first_ms", "is_shrunk"), [(0.36, True), (0.98, False)])

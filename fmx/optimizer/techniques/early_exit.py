@@ -49,15 +49,15 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
         return draft
     trials, singles = bench.trials, [each for each in draft.earlier if not each.stages]
 
-    def is_sound(single: Candidate) -> bool:
-        """One that the confirmation will refuse takes its pairs with it."""
-        return bench.confirmation(single).charge <= bench.budget
+    def is_sound(candidate: Candidate) -> bool:
+        """A second stage that the confirmation will refuse takes its pairs with it."""
+        return all(bench.confirmation(each).charge <= bench.budget for each in (candidate.last_stage, candidate))
 
     faithful = (each for each in singles if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget)
     if not (whole := next(filter(is_sound, sorted(faithful, key=trials.ms)), None)):
         return draft
     quicker = (each for each in draft.earlier if trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(whole))
-    if any(bench.would_do(each) and is_sound(each.last_stage) for each in quicker):
+    if any(bench.would_do(each) and is_sound(each) for each in quicker):
         return draft
     if start := _start_of(bench, draft, whole):
         yield start

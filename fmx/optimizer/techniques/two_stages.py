@@ -49,8 +49,10 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
 
 def joined(bench: Workbench, first: Candidate, second: Candidate) -> list[Candidate]:
     """Return a pair's plans, once its file has been timed beside the original, which bounds it."""
-    always = built(bench, _plan(first, second, _ANY_LEAD))
-    bench.trials.retime([always], _JOINED_SECONDS, beside=bench.trials.original)
+    trials, always = bench.trials, built(bench, _plan(first, second, _ANY_LEAD))
+    trials.retime([always], _JOINED_SECONDS, beside=trials.original)
+    if 1 < trials.ms(always) / bench.latency_bound < _TIMING_NOISE:  # a near miss may have been chance
+        trials.retime([always], _JOINED_SECONDS, beside=trials.original)
     return list(_at_each_margin(bench, first, second, always))
 
 

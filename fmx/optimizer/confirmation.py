@@ -1,8 +1,8 @@
 """Choosing among the candidates, on pictures that none of them has met.
 
 Trying candidates until one passes would pile up lucky passes. So their order is fixed beforehand, from the safest to
-the fastest, and the first that fails ends the climb. Only pairs with a safer second stage then go on, since the fault
-may have been that stage's.
+the fastest, and the first that fails ends the climb. Only pairs without the stage that may have been at fault
+then go on, if their second stage is no riskier.
 """
 
 from collections.abc import Callable
@@ -70,9 +70,16 @@ def _ascend(candidates: list[Candidate], bench: Workbench, objection: Callable[[
             break
         failed.append(rung)
         verdicts[rung] = reason
-        others = (each for each in remaining if each.stages and each.last_stage is not rung.last_stage)
+        others = (each for each in remaining if _escapes_the_fault(each, rung))
         remaining = [each for each in others if trials.risk(each.last_stage) <= trials.risk(rung.last_stage)]
     return _Ascent(chosen, failed, verdicts | {chosen: "chosen"})
+
+
+def _escapes_the_fault(pair: Candidate, failed: Candidate) -> bool:
+    if pair.stages is None:
+        return False
+    has_another_first = failed.stages is not None and pair.stages.first is not failed.stages.first
+    return has_another_first or pair.last_stage is not failed.last_stage
 
 
 def _forecast_objection(forecast: float, budget: float) -> str | None:

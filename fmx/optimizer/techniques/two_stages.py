@@ -41,7 +41,8 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
         yield from (proposed := joined(bench, first, second))
         if bench.keeps_bound(proposed[0]):
             safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
-            yield from joined(bench, first, safest) if safest is not second else ()
+            if safest is not second:
+                yield from joined(bench, first, safest)
             break
         pairs = [(start, end) for start, end in pairs if end is not second or trials.ms(start) < trials.ms(first)]
     return draft

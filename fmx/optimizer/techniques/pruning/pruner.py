@@ -80,7 +80,8 @@ class Pruner(Trimmer):
         super().__init__(model, channels, batches, layer_milliseconds, threads, is_multi_label)
         self._batches, self._threads = batches, threads
         rotation = Rotation(model, whole or model, self._moments, self._matrices)
-        self._model, self._whole = rotation.graph(model), rotation.graph(whole or model)
+        self._model = rotation.graph(model)
+        self._whole = rotation.graph(whole) if whole else self._model
         self._moments, self._matrices = rotation.moments(self._moments), rotation.matrices(self._matrices)
 
     def prune(self, speedup: float) -> ir.Model:

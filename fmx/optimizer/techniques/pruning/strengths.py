@@ -28,7 +28,6 @@ _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer 
 _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
-
 _RISK_NOISE = 0.05  # of a forecast
 
 

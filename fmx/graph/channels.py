@@ -33,6 +33,10 @@ class ChannelMap:
         starts = np.cumsum([0, *(self.widths[group] for group in self.layouts[value])]).tolist()
         return list(zip(self.layouts[value], starts, strict=False))
 
+    def is_sum(self, node: ir.Node) -> bool:
+        """Say whether it adds two streams of channels, and no constant."""
+        return graphs.is_op(node, "Add") and all(value.name in self.layouts for value in graphs.operands(node))
+
     def indices(self, value: str, kept: Kept) -> np.ndarray:
         return np.concatenate([start + kept.get(g, np.arange(self.widths[g])) for g, start in self.offsets(value)])
 

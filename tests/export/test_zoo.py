@@ -15,7 +15,7 @@ from fmx.graph.channels import map_channels
 from fmx.graph.layer_table import flops
 from fmx.graph.simplification import PLAIN_BRANCHES, run_passes
 from fmx.models.googlenet import GoogLeNet
-from fmx.optimizer.techniques.pruning.pruner import Pruner
+from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject
 from tests.helpers import run, sample
 
 pytestmark = pytest.mark.zoo
@@ -73,7 +73,8 @@ def test_torchvision_networks_can_be_pruned(name):
     model = graphs.tidy(graphs.deserialize(result.path.read_bytes()))
     run_passes(model, PLAIN_BRANCHES)
     *batches, unseen = (each.tensor(result.card.preprocessing) for each in sample().batches(8))
-    pruned = Pruner(model, map_channels(model), batches, {node.name: flops(node) for node in model.graph}, 2).prune(1.1)
+    costs = {node.name: flops(node) for node in model.graph}
+    pruned = Pruner(Subject(model, map_channels(model), batches, costs, 2)).prune(1.1)
     assert sum(map(flops, pruned.graph)) < 0.95 * sum(map(flops, model.graph))
     assert np.corrcoef(run(pruned, unseen)[0].ravel(), run(model, unseen)[0].ravel())[0, 1] > 0.5
 

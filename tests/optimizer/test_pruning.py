@@ -4,7 +4,7 @@ import pytest
 from fmx.graph import graphs
 from fmx.graph.channels import map_channels
 from fmx.optimizer.least_squares import best_ridge
-from fmx.optimizer.techniques.pruning.pruner import Pruner, Trimmer
+from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject, Trimmer
 from fmx.optimizer.techniques.pruning.rotation import Rotation
 from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking, _Elimination
 from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
@@ -15,11 +15,15 @@ from tests.helpers import graph, run
 from tests.networks import BATCHES, HEAD, NETWORKS, SIGNATURE, STEM, UNSEEN, doubled, network
 
 
+def subject(model, batches, milliseconds=None):
+    return Subject(model, map_channels(model), batches, milliseconds or {node.name: 1.0 for node in model.graph}, 1)
+
+
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_redundant_channels_go_with_next_to_no_loss(kind):
     model = NETWORKS[kind]()
     expected = run(model, UNSEEN)[0]
-    pruned = Pruner(model, map_channels(model), BATCHES, {node.name: 1.0 for node in model.graph}, 1).prune(100)
+    pruned = Pruner(subject(model, BATCHES)).prune(100)
     assert {len(graphs.weights(n)[0]) for n in pruned.graph if n.op_type == "Conv"} == (
         {16, 32} if kind == "gated" else {16}
     )
@@ -45,7 +49,7 @@ def test_a_huge_flattened_layer_is_cut_without_a_refit():
     body = f"{STEM} f = Flatten(r) y = Gemm<transB=1>(f, w)"
     model = graph("(float[N,3,56,56] x) => (float[N,5] y)", body, wa=doubled(32, 3, 3, 3), w=(5, 32 * 56 * 56))
     batches = list(np.random.default_rng(0).normal(size=(4, 8, 3, 56, 56)).astype(np.float32))
-    pruned = Pruner(model, map_channels(model), batches[:3], {node.name: 1.0 for node in model.graph}, 1).prune(9)
+    pruned = Pruner(subject(model, batches[:3])).prune(9)
     np.testing.assert_allclose(run(pruned, batches[3])[0], run(model, batches[3])[0], atol=0.1)
 
 
@@ -59,7 +63,7 @@ def test_a_kernel_loses_taps_only_on_smooth_pictures(pad, stride):
 
     def prune(pictures):
         *batches, unseen = pictures.astype(np.float32)
-        pruned = Pruner(model, map_channels(model), batches, {node.name: 1.0 for node in model.graph}, 1).prune(1.5)
+        pruned = Pruner(subject(model, batches)).prune(1.5)
         expected = run(model, unseen)[0]
         assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()
         assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == graphs.sizes(model.graph[0].outputs[0])[1:]
@@ -87,7 +91,7 @@ def test_a_pool_is_thinned_only_along_smooth_axes(smooth_axes):
     rows, columns = (np.linspace([1, 0], [0, 1], 17) if axis in smooth_axes else np.eye(17) for axis in (0, 1))
     *batches, unseen = (rows @ rng.normal(size=(9, 8, 32, len(rows.T), len(columns.T))) @ columns.T).astype(np.float32)
     milliseconds = {model.graph[0].name: 1.0}
-    pruned = Pruner(model, map_channels(model), batches, milliseconds, 1).prune(1.45 * 2 ** len(smooth_axes))
+    pruned = Pruner(subject(model, batches, milliseconds)).prune(1.45 * 2 ** len(smooth_axes))
     assert graphs.sizes(pruned.graph[0].outputs[0])[1:] == tuple(9 if axis in smooth_axes else 17 for axis in (0, 1))
     expected = run(model, unseen)[0]
     assert np.abs(run(pruned, unseen)[0] - expected).max() < 0.03 * np.abs(expected).max()
@@ -101,7 +105,7 @@ def test_channels_that_only_feed_ignored_ones_go_first():
     constants = {"w": halves[..., None, None].astype(np.float32), "wy": last.astype(np.float32)}
     body = f"{STEM} b = Conv(r, w) z = Relu(b) {HEAD}"
     model = graph(SIGNATURE, body, wa=(32, 3, 3, 3), shape=np.array([-1, 32]), **constants)
-    pruned = Pruner(model, map_channels(model), BATCHES, {node.name: 1.0 for node in model.graph}, 1).prune(100)
+    pruned = Pruner(subject(model, BATCHES)).prune(100)
     expected = run(model, UNSEEN)[0]
     assert np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * expected.std(axis=0).max()
 
@@ -138,8 +142,7 @@ def stream(branch):
 def test_a_linear_stream_keeps_the_mixtures_of_channels_that_are_read(tool, is_exact):
     model = stream(branch=False)
     expected = run(model, UNSEEN)[0]
-    times = {node.name: 1.0 for node in model.graph}
-    pruned = tool(model, map_channels(model), BATCHES, times, 1, is_multi_label=True).prune(100)
+    pruned = tool(subject(model, BATCHES)._replace(is_multi_label=True)).prune(100)
     assert len(graphs.weights(pruned.graph[0])[0]) == 16
     assert (np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * np.abs(expected).max()) == is_exact
 

@@ -1,5 +1,6 @@
 """What single techniques propose: refits, exits, sizes, trimming and training."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -113,7 +114,9 @@ def test_a_network_answers_midway_only_if_the_joined_pair_overruns(
 
 
 @pytest.mark.usefixtures("layers_cost_their_flops")
-@pytest.mark.parametrize(("faulty", "whole"), [("quicker", "FP32"), ("tiny", "quicker")])
+@pytest.mark.parametrize(
+    ("faulty", "whole"), [("quicker", "FP32"), ("tiny", "quicker"), ("quicker, up to|tiny", "FP32")]
+)
 def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data, clock, monkeypatch, faulty, whole):
     singles = [biased("quicker", 0), biased("tiny", 1)]
     monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans, answer_midway])
@@ -125,12 +128,14 @@ def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data,
         return 2 if "tiny" in steps else 5 if "end early" in steps else 8 if "quicker" in steps else 10
 
     clock(milliseconds)
-    loss_of, risk_of = Trials.loss, Trials.risk
-    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + (each.name == "tiny"))
+    loss_of, risk_of, risks = Trials.loss, Trials.risk, {"tiny": 1, "quicker": 0.001}
+    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + risks.get(each.name, 0))
     monkeypatch.setattr(
         Trials,
         "loss",
-        lambda self, each, *rest: replace(loss_of(self, each, *rest), expected=5.0 * (faulty in each.name)),
+        lambda self, each, *rest: replace(
+            loss_of(self, each, *rest), expected=5.0 * bool(re.search(faulty, each.name))
+        ),
     )
     chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=11.5).chosen
     assert chosen.name.startswith(f"two stages: {whole}, up to")

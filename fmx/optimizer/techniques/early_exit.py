@@ -21,6 +21,7 @@ _LATEST_WORTH_TRYING = 0.85  # pruning saves as much, on ResNet-18 and ResNet-50
 _PICTURES, _PICTURES_PER_CLASS = 1024, 20
 _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this power, on five flower networks
 _FAITHFUL_SHARE = 0.9  # of the budget; the exit needs the rest
+_WHOLE_BUDGETS_WORTH = 0.25  # of the time; measured on MobileNetV3 and EfficientNet
 _MIDWAY_AT_BEST = 0.65  # of the whole network's time
 _SAFE_LEAD = 2.6  # times the root of an exit's squared error; measured on MobileNetV3
 
@@ -53,15 +54,24 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
         """A second stage that the confirmation will refuse takes its pairs with it."""
         return all(bench.confirmation(each).charge <= bench.budget for each in (candidate.last_stage, candidate))
 
-    faithful = (each for each in singles if bench.forecast(each) <= _FAITHFUL_SHARE * bench.budget)
-    if not (whole := next(filter(is_sound, sorted(faithful, key=trials.ms)), None)):
-        return draft
-    quicker = (each for each in draft.earlier if trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(whole))
-    if any(bench.would_do(each) and is_sound(each) for each in quicker):
-        return draft
-    if start := _start_of(bench, draft, whole):
+    def cost(whole: Candidate) -> float:
+        """What it spends of the budget is lost to the exit, which then passes more pictures on."""
+        return trials.ms(whole) * (1 + _WHOLE_BUDGETS_WORTH * trials.risk(whole) / bench.budget)
+
+    ceiling = _FAITHFUL_SHARE * bench.budget
+    for whole in sorted(singles, key=cost):
+        if bench.forecast(whole) >= ceiling or not is_sound(whole):
+            continue
+        quicker = (each for each in draft.earlier if trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(whole))
+        if any(bench.would_do(each) and is_sound(each) for each in quicker):
+            break
+        if not (start := _start_of(bench, draft, whole)):
+            break
         yield start
-        yield from joined(bench, start, whole)
+        yield from (proposed := joined(bench, start, whole))
+        if is_sound(proposed[0]):
+            break
+        ceiling = bench.forecast(whole)
     return draft
 
 

@@ -54,7 +54,7 @@ def equalized(model: ir.Model, activations: Mapping[str, Activation]) -> ir.Mode
 def _scalable(model: ir.Model, channels: ChannelMap) -> set[int]:
     groups = set(channels.prunable)
     for node in model.graph:
-        is_sum = graphs.is_op(node, "Add") and all(value.name in channels.layouts for value in graphs.operands(node))
-        if not (graphs.has_weights(node) or operator_of(node).commutes_with_scaling or is_flatten(node) or is_sum):
+        passes_scale_on = operator_of(node).commutes_with_scaling or is_flatten(node) or channels.is_sum(node)
+        if not (graphs.has_weights(node) or passes_scale_on):
             groups -= set(channels.layouts[graphs.name_of(node.outputs[0])])
     return groups

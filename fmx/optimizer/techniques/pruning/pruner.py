@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -31,19 +32,23 @@ _VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0  # tuned on three Fashion-MNIST GoogLe
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
 
 
+class Subject(NamedTuple):
+    """A network to prune, and what it is measured with."""
+
+    model: ir.Model
+    channels: ChannelMap
+    batches: Sequence[np.ndarray]
+    layer_milliseconds: Mapping[str, float]
+    threads: int
+    is_multi_label: bool = False
+
+
 class Trimmer:
     """Only removes channels, for which the others stand in."""
 
-    def __init__(
-        self,
-        model: ir.Model,
-        channels: ChannelMap,
-        batches: Sequence[np.ndarray],
-        layer_milliseconds: Mapping[str, float],
-        threads: int,
-        is_multi_label: bool = False,
-    ) -> None:
-        self._model, self._channels, self._milliseconds = model, channels, layer_milliseconds
+    def __init__(self, subject: Subject) -> None:
+        model, channels, batches, self._milliseconds, threads, is_multi_label = subject
+        self._model, self._channels = model, channels
         self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads, is_multi_label)
         release_memory()
         self._moments = spreads(model, channels, batches, threads)
@@ -66,19 +71,10 @@ class Trimmer:
 class Pruner(Trimmer):
     """Also mixes channels and thins kernels and pools, whose errors it takes a refit to mend."""
 
-    def __init__(
-        self,
-        model: ir.Model,
-        channels: ChannelMap,
-        batches: Sequence[np.ndarray],
-        layer_milliseconds: Mapping[str, float],
-        threads: int,
-        is_multi_label: bool = False,
-        whole: ir.Model | None = None,
-    ) -> None:
-        """The refit aims at `whole`, if this model is that one with branches dropped."""
-        super().__init__(model, channels, batches, layer_milliseconds, threads, is_multi_label)
-        self._batches, self._threads = batches, threads
+    def __init__(self, subject: Subject, whole: ir.Model | None = None) -> None:
+        """The refit aims at `whole`, if the subject is that model with branches dropped."""
+        super().__init__(subject)
+        model, self._batches, self._threads = subject.model, subject.batches, subject.threads
         rotation = Rotation(model, whole or model, self._moments, self._matrices)
         self._model = rotation.graph(model)
         self._whole = rotation.graph(whole) if whole else self._model

@@ -72,5 +72,5 @@ def _linear_streams(model: ir.Model) -> list[set[str]]:
 
 
 def _is_linear(node: ir.Node, channels: ChannelMap) -> bool:
-    is_sum = graphs.is_op(node, "Add") and all(value.name in channels.layouts for value in graphs.operands(node))
-    return is_dense(node) or is_sum or is_flatten(node) or graphs.is_op(node, "AveragePool", "GlobalAveragePool")
+    is_average = graphs.is_op(node, "AveragePool", "GlobalAveragePool")
+    return is_dense(node) or channels.is_sum(node) or is_flatten(node) or is_average

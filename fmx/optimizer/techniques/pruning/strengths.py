@@ -36,7 +36,7 @@ class Strengths:
 
     def __init__(self, bench: Workbench, draft: Draft, slightly: bool = False) -> None:
         """A slight cut gains nothing from more pictures or from a refit, which take most of the time and memory."""
-        from fmx.optimizer.techniques.pruning.pruner import Pruner, Trimmer  # it loads PyTorch
+        from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject, Trimmer  # it loads PyTorch
 
         model, trials = draft.graph.clone(), bench.trials
         # The stem is thinned in the form in which it will run.
@@ -52,15 +52,9 @@ class Strengths:
         size = bench.range_batches.recipe.size
         count = _FEWEST_PICTURES if slightly else trials.splits.for_pruning(total_flops(model), size)
         batches = bench.tensors(trials.splits.calibration.select(close_calls(margins, count)))
-        given = (
-            model,
-            channels,
-            batches,
-            bench.layer_times(draft.candidate),
-            trials.threads,
-            trials.scoring.is_multi_label,
-        )
-        self._pruner = Trimmer(*given) if slightly else Pruner(*given, draft.whole)
+        times = bench.layer_times(draft.candidate)
+        subject = Subject(model, channels, batches, times, trials.threads, trials.scoring.is_multi_label)
+        self._pruner = Trimmer(subject) if slightly else Pruner(subject, draft.whole)
         self._bench, self.greatest = bench, min(_GREATEST_SPEEDUP, self._pruner.greatest_speedup)
         self.drafts = {1.0: draft}  # by speedup
         self._slightly = slightly

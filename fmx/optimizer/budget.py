@@ -38,13 +38,19 @@ class Loss:
 
     @property
     def estimate(self) -> float:
-        """Few answers change, so the count is noisy. It raises the expected loss as far as it can be trusted."""
-        if self.drop is None or self.drop <= self.expected:
+        """Few answers change, so the count is noisy. It moves the expected loss as far as it can be trusted.
+
+        A search keeps what passes, so a low count weighs only beyond its standard error.
+        """
+        if self.drop is None:
+            return self.doubt * self.expected
+        counted = min(max(self.expected, self.drop), self.drop + math.hypot(self.drop_error, one_picture(self.images)))
+        if counted == self.expected:
             return self.doubt * self.expected
         # The confidences are taken to be wrong by about their own size, and by a fifth of the changes at least.
         variance = max(self.expected, self.changed / 5) ** 2
         trust = variance / (variance + self.drop_error**2)
-        return self.doubt * (self.expected + trust * (self.drop - self.expected))
+        return self.doubt * max(0.0, self.expected + trust * (counted - self.expected))
 
     @property
     def charge(self) -> float:

@@ -101,6 +101,15 @@ def test_the_labels_reveal_a_loss_that_confidences_hide():
     assert loss.expected < loss.drop / 3 and loss.charge > loss.drop
 
 
+def test_a_low_count_lowers_the_estimate_only_beyond_its_standard_error():
+    def estimate(drop, drop_error=0.7):
+        loss = Loss(images=450, changed=2.5, expected=0.4, expected_error=0.2, drop=drop, drop_error=drop_error)
+        return loss.estimate
+
+    assert estimate(-5) == 0 < estimate(-1) < estimate(-0.3) == 0.4 == estimate(0.4) < estimate(0.5)
+    assert estimate(0, drop_error=0) > 0.2
+
+
 @pytest.mark.parametrize("budget", [0.5, 0.1])
 def test_a_few_pictures_with_no_losses_prove_nothing(budget):
     rng = np.random.default_rng(0)

@@ -15,6 +15,7 @@ from fmx.optimizer.candidates import Candidate
 from fmx.optimizer.workbench import Workbench
 
 _EQUALLY_FAST = 1.02
+_LEAST_PAIRS_GAIN = 1.1  # over its second stage; less could be noise, and costs the slowest picture more
 MORE_PICTURES = 4  # times as many, in the advice
 
 
@@ -98,6 +99,8 @@ def _ladder(
             verdicts[each] = "no faster" if bench.max_latency is None else "past --max-latency"
         elif trials.ms(each) * _EQUALLY_FAST > record:
             verdicts[each] = _forecast_objection(trials.risk(each), bench.budget) or "a safer one is as fast"
+        elif each.stages and trials.ms(each) * _LEAST_PAIRS_GAIN > trials.ms(each.last_stage):
+            verdicts[each] = "its second stage is nearly as fast"
         else:
             ladder.append(each)
             record = trials.ms(each)

@@ -101,6 +101,16 @@ def test_a_second_stage_that_fails_hides_no_pair_with_a_safer_one(shapes_model, 
     assert result.chosen.name.startswith("two stages: first; then safe")
 
 
+@pytest.mark.parametrize(("first_ms", "is_paired"), [(7, True), (9.3, False)])
+def test_a_pair_must_be_clearly_faster_than_its_second_stage(
+    shapes_model, data, clock, monkeypatch, first_ms, is_paired
+):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quick", 0), two_stages.plans])
+    clock(lambda file: first_ms if file.card.steps[-1] == "quick" else 10 + first_ms if file.card.second_stage else 10)
+    monkeypatch.setattr(Trials, "own_risk", lambda _, each, margin=0, say=0: float(each.name == "quick" and not margin))
+    assert bool(fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=30).card.second_stage) == is_paired
+
+
 def test_two_stages_that_the_slowest_picture_rules_out_are_offered(shapes_model, data, clock, monkeypatch):
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quick", 2.5), two_stages.plans])
     clock(lambda file: 2 if file.card.steps[-1] == "quick" else 12 if file.card.second_stage else 10)

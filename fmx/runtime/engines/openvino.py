@@ -1,5 +1,6 @@
 """The same ONNX file on OpenVINO's CPU plugin."""
 
+import math
 import sys
 import threading
 from collections import defaultdict
@@ -15,40 +16,51 @@ from fmx.runtime.engines.session import DeviceError, Kernel, Session
 
 PROVIDER = "OpenVINO"
 
-_PROFILED_RUNS = 20
+_GROUP, _PROFILED_RUNS = 8, 20
 
 
 class OpenVinoSession(Session):
-    """Compiles for one picture, since a fixed shape is much the fastest, and runs a batch as so many pictures."""
+    """A fixed shape is much the fastest. So a batch runs in groups of one size, and what is left as single pictures."""
 
-    provider, largest_batch, runs_callers_in_parallel = PROVIDER, 1, False
+    provider, runs_callers_in_parallel = PROVIDER, False
 
-    def _open(self) -> Any:
-        self._lock = threading.Lock()
-        return self._request(profiled=False)
+    def _open(self) -> dict[int, Any]:
+        self._lock, model = threading.Lock(), self.model
+        self._single = model.fixed_batch or 1
+        # One close call would take its whole group through a second stage.
+        self._group = self._single if model.fixed_batch or (model.card and model.card.second_stage) else _GROUP
+        return {self._single: self._request(self._single)}
 
     def _run(self, batch: np.ndarray) -> list[np.ndarray]:
+        if len(batch) in (self._single, self._group):
+            return self._infer(batch)
+        parts = np.split(batch, np.cumsum(self._sizes(len(batch)))[:-1])
+        return [np.concatenate(each) for each in zip(*map(self._infer, parts), strict=True)]
+
+    def _sizes(self, pictures: int) -> list[int]:
+        groups, rest = divmod(pictures, self._group)
+        return [self._group] * groups + [self._single] * math.ceil(rest / self._single)
+
+    def _infer(self, part: np.ndarray) -> list[np.ndarray]:
         try:
             with self._lock:
-                self._input[...] = batch
-                self._native.infer(share_outputs=True)
-                return [self._native.get_tensor(port.name).data.copy() for port in self.model.outputs]
+                if len(part) not in self._native:
+                    self._native[len(part)] = self._request(len(part))
+                request = self._native[len(part)]
+                request.infer(part, share_inputs=True, share_outputs=True)
+                return [request.get_tensor(port.name).data.copy() for port in self.model.outputs]
         except RuntimeError as error:
             raise ModelError(self.model.path, f"failed on openvino: {_gist(error)}") from error
 
-    @property
-    def _input(self) -> np.ndarray:
-        return self._native.get_input_tensor().data
-
     def kernels(self, batch: np.ndarray) -> list[Kernel]:
-        request, times = self._request(profiled=True), defaultdict(list)
-        step = self.model.fixed_batch or 1
+        step = self._sizes(len(batch))[0]
+        request, times = self._request(step, profiled=True), defaultdict(list)
         for _ in range(_PROFILED_RUNS):
             request.infer(self._as_fed(batch[:step]))
             for each in request.profiling_info:
                 if each.status == each.Status.EXECUTED:
                     times[each.node_name, each.node_type, each.exec_type].append(1000 * each.real_time.total_seconds())
-        calls = -(-len(batch) // step)
+        calls = sum(self._sizes(len(batch))) / step
         return [
             Kernel(
                 name.partition("/WithoutBiases")[0], kind, calls * float(np.median(ms)), not how.lower().endswith("8")
@@ -56,7 +68,7 @@ class OpenVinoSession(Session):
             for (name, kind, how), ms in times.items()
         ]
 
-    def _request(self, profiled: bool) -> Any:
+    def _request(self, size: int, profiled: bool = False) -> Any:
         core, model = _core(), self.model
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": self.threads, "PERF_COUNT": profiled}
         settings |= {"ENABLE_CPU_PINNING": False}  # or it would bind the caller's thread to one core
@@ -64,7 +76,7 @@ class OpenVinoSession(Session):
             settings["INFERENCE_PRECISION_HINT"] = "f32"
         try:
             network = core.read_model(model.content)
-            network.reshape([model.fixed_batch or 1, *model.input_shape])
+            network.reshape([size, *model.input_shape])
             return core.compile_model(network, "CPU", settings).create_infer_request()
         except RuntimeError as error:
             raise DeviceError("openvino", _gist(error), "use --device cpu") from error

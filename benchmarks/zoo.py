@@ -3,12 +3,12 @@
 from benchmarks import subjects
 from benchmarks.engines import (
     CALIBRATION_IMAGES,
+    TIMED_IMAGES,
     Fmx,
     OpenVino,
     answers,
     calibration_pictures,
     mean_milliseconds,
-    timed_pictures,
 )
 from fmx.data.data_folders import open_dataset
 from fmx.runtime.model_file import ModelFile
@@ -25,12 +25,13 @@ def compare(name, settings):
     card, fast = ModelFile.read(model).card, Fmx(subjects.optimized(model, settings.photos, "openvino"), "openvino")
     engines = {"fmx": fast, "NNCF": OpenVino(model, calibration_pictures(settings.photos, model))}
     timed = engines | {"default": OpenVino(model)}
-    pictures = dict.fromkeys(timed, timed_pictures(settings.photos, card.preprocessing))
+    # A first stage treats the photos that it was fitted on unlike others, so those are not timed either.
+    unseen = open_dataset(settings.photos, "train").matched_to(card).shuffled().select(slice(CALIBRATION_IMAGES, None))
+    pictures = dict.fromkeys(timed, unseen.select(slice(TIMED_IMAGES)).tensor(card.preprocessing))
     row = {"Model": model.stem, "fmx chose": fast.file.card.precision.upper()}
     for size in (1, 16):
         ms = mean_milliseconds(timed, pictures, size)
         row[f"Speed, batch {size}"] = f"{min(ms['NNCF'], ms['default']) / ms['fmx']:.2f}x"
-    unseen = open_dataset(settings.photos, "train").matched_to(card).shuffled().select(slice(CALIBRATION_IMAGES, None))
     given = {
         key: answers(each, unseen, card.preprocessing, settings.work)
         for key, each in {"FP32": Fmx(model), **engines}.items()

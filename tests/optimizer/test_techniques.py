@@ -134,7 +134,7 @@ def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data,
         Trials,
         "loss",
         lambda self, each, *rest: replace(
-            loss_of(self, each, *rest), expected=5.0 * bool(re.search(faulty, each.name))
+            loss_of(self, each, *rest), **dict.fromkeys(("expected", "drop"), 5.0 * bool(re.search(faulty, each.name)))
         ),
     )
     chosen = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=11.5).chosen

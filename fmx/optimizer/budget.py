@@ -44,7 +44,7 @@ class Loss:
         """
         if self.drop is None:
             return self.doubt * self.expected
-        counted = min(max(self.expected, self.drop), self.drop + math.hypot(self.drop_error, one_picture(self.images)))
+        counted = min(max(self.expected, self.drop), self.drop + self._floored(self.drop_error))
         if counted == self.expected:
             return self.doubt * self.expected
         # The confidences are taken to be wrong by about their own size, and by a fifth of the changes at least.
@@ -80,8 +80,12 @@ class Loss:
     def interval(self) -> tuple[float, float]:
         """The 95% interval of the counted drop or, with no labels, of the changed answers."""
         centre, error = (self.changed, self.expected_error) if self.drop is None else (self.drop, self.drop_error)
-        margin = 1.96 * math.hypot(error, one_picture(self.images))
+        margin = 1.96 * self._floored(error)
         return max(centre - margin, 0.0) if self.drop is None else centre - margin, centre + margin
+
+    def _floored(self, error: float) -> float:
+        """A sample with no changes shows no spread, but is still unsure by a picture."""
+        return math.hypot(error, one_picture(self.images))
 
 
 def one_picture(images: int) -> float:

@@ -52,7 +52,8 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
 
     def is_sound(candidate: Candidate) -> bool:
         """A second stage that the confirmation will refuse takes its pairs with it."""
-        return all(bench.confirmation(each).charge <= bench.budget for each in (candidate.last_stage, candidate))
+        judged = (candidate.last_stage, candidate) if candidate.stages else (candidate,)
+        return all(bench.confirmation(each).charge <= bench.budget for each in judged)
 
     def cost(whole: Candidate) -> float:
         """What it spends of the budget is lost to the exit, which then passes more pictures on."""

@@ -38,7 +38,6 @@ class Session(ABC):
     """Safe to call from several threads. `exact` turns off any reduced precision that the device would choose."""
 
     provider: str
-    largest_batch: int | None = None
     runs_callers_in_parallel = True
 
     def __init__(
@@ -82,7 +81,7 @@ class Session(ABC):
 
     def run_all(self, batch: np.ndarray) -> np.ndarray:
         """As `run`, with a last column for the `unknown` output of a calibrated file."""
-        largest = self.model.fixed_batch or self.largest_batch
+        largest = self.model.fixed_batch or (GPU_BATCHES[-1] if self.is_gpu else None)
         if largest and len(batch) > largest:
             return np.concatenate([self.run_all(batch[at : at + largest]) for at in range(0, len(batch), largest)])
         if self._is_forked:

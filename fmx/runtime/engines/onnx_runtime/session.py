@@ -89,7 +89,7 @@ class OnnxRuntimeSession(Session):
 
     def _open_gpu(self) -> GpuRunner:
         check_device(self.device)
-        model, self.largest_batch = self.model, GPU_BATCHES[-1]
+        model = self.model
         sizes = (model.fixed_batch,) if model.fixed_batch else GPU_BATCHES
         runner = GpuRunner(model, self._open_for_size, sizes, "cuda", graphs=self.device == "cuda")
         try:

@@ -40,7 +40,7 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
         raise FmxError("the finished file does not answer as its parts do; pass --one-stage or another --target")
     if plan.stages:
-        trials.retime([final], seconds=3, beside=trials.original)  # so that those turns are as long as its passes
+        trials.time_finished(final, plan)
     if plan is candidates[0]:
         log.warning(
             f"nothing else is confirmed within {bench.budget:g} points on {confirmed.images} pictures; keeping FP32"

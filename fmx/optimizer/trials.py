@@ -1,8 +1,8 @@
 """Measuring candidates, once each: accuracy on pictures set aside for it, and speed in turns."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from timeit import timeit
 from typing import Literal
 
@@ -26,6 +26,7 @@ Purpose = Literal["calibration", "choice", "timing", "confirmation", "test"]
 _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on an AMD EPYC
 _TIMED_PICTURES = 256
 _TURN_SECONDS = 0.06  # a shared machine's speed can halve within a second or two
+_PICTURES_TURN_SECONDS = 0.2  # longer, as the call that refills the caches counts too
 
 
 class Trials:
@@ -116,22 +117,23 @@ class Trials:
     def time_afresh(self, candidates: Sequence[Candidate]) -> None:
         self._ms = self.time(candidates, seconds=0.8)
 
+    def time_finished(self, final: Candidate, plan: Candidate) -> None:
+        """Time the file of a plan, for long enough to meet each picture twice."""
+        pictures = min(len(self.splits.timing), _TIMED_PICTURES)
+        self.retime([final], max(1.0, 2 * pictures * self.ms(plan) / 1000), beside=self.original)
+
     def time(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
         """A file of two stages takes as long as its pictures are hard, so it is timed on real ones."""
         runs: dict[Candidate, Callable[[], object]] = {}
-        passes: dict[Candidate, list[list[float]]] = defaultdict(list)
         for each in candidates:
             run, card = open_session(each.file, self._device_of(each), self.threads).run, each.file.card
             if card and card.second_stage and card.second_stage.share < 1 and card.preprocessing:
-                pictures = self.splits.timing.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing)
-                runs[each] = partial(_time_each, run, pictures, passes[each])
+                runs[each] = _Rounds(run, self.splits.timing.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing))
             else:
                 runs[each] = partial(run, random_batch(each.file, 1))
-        timings = take_turns(runs, seconds, turn_seconds=seconds if passes else _TURN_SECONDS)  # a pass is a long turn
-        return {
-            each: float(np.median(passes[each], axis=0).mean()) if each in passes else timing.typical_ms
-            for each, timing in timings.items()
-        }
+        rounds = {each: run for each, run in runs.items() if isinstance(run, _Rounds)}
+        timings = take_turns(runs, seconds, turn_seconds=_PICTURES_TURN_SECONDS if rounds else _TURN_SECONDS)
+        return {each: rounds[each].mean_ms if each in rounds else timings[each].typical_ms for each in candidates}
 
     def _confirming_say(self, candidate: Candidate) -> float | np.ndarray:
         if stages := candidate.stages:
@@ -147,6 +149,17 @@ class Trials:
         return "cpu" if candidate is self.original and self.device == "openvino" else self.device
 
 
-def _time_each(run: Callable[[np.ndarray], np.ndarray], pictures: np.ndarray, passes: list[list[float]]) -> None:
-    """Add a pass, with each picture's milliseconds."""
-    passes.append([1000 * timeit(partial(run, picture[None]), number=1) for picture in pictures])
+class _Rounds:
+    """Each call runs the next picture. Its time is kept apart, so that every picture counts once in the mean."""
+
+    def __init__(self, run: Callable[[np.ndarray], np.ndarray], pictures: np.ndarray) -> None:
+        self._run, self._seconds = run, [list[float]() for _ in pictures]
+        self._next = cycle(zip(pictures[:, None], self._seconds, strict=True))
+
+    def __call__(self) -> None:
+        picture, seconds = next(self._next)
+        seconds.append(timeit(partial(self._run, picture), number=1))
+
+    @property
+    def mean_ms(self) -> float:
+        return 1000 * float(np.mean([np.median(seconds) for seconds in self._seconds if seconds]))

@@ -38,6 +38,13 @@ def test_gradients_predict_what_onnx_runtime_does_with_a_small_change(middle, co
     assert np.median(np.abs(predicted - measured)) < 0.01 * np.abs(measured).mean()
 
 
+def test_an_output_that_no_dense_layer_reads_gets_its_whole_gradient():
+    model = network("b = Conv(r, w) c = Add(b, r) z = Add(c, b)", w=np.eye(32, dtype=np.float32)[..., None, None])
+    found = Gradients(model, ["a", "b", "f"], 1)(UNSEEN)
+    np.testing.assert_allclose(found["b"].sum(axis=(2, 3)), 2 * found["f"], atol=1e-5)
+    assert found["a"].any()
+
+
 def test_only_the_paths_through_dense_readers_count():
     model = network("b = Conv(r, w) z = Add(b, r)", w=np.zeros((32, 32, 1, 1), np.float32))
     found = Gradients(model, ["x", "r"], 1)(UNSEEN)

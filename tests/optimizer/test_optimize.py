@@ -1,5 +1,6 @@
 """The search's decisions, on pictures that are drawn afresh for each purpose."""
 
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -65,9 +66,9 @@ def test_two_stages_keep_the_budget_where_the_first_alone_would_not(shapes_model
 def test_two_stages_are_timed_on_real_pictures(shapes_files, shapes_data, monkeypatch):
     one, two = (Candidate(form, ModelFile.read(shapes_files[form]), "fitted") for form in ("int8", "two stages"))
     pictures = open_dataset(shapes_data, "train").select(slice(4))
-    clock = iter([0.001, 0.001, 0.001, 0.005] * 10_000)
+    clock = cycle([0.001, 0.001, 0.001, 0.005])
     monkeypatch.setattr("fmx.optimizer.trials.timeit", lambda call, number: next(clock))
-    times = REAL_CLOCK(Trials(one, Splits(*[pictures] * 4, True), "cpu", True, 1), [one, two], 0.001)
+    times = REAL_CLOCK(Trials(one, Splits(*[pictures] * 4, True), "cpu", True, 1), [one, two], 0.2)
     assert times[two] == pytest.approx(2) and times[one] > 0
 
 

@@ -4,7 +4,7 @@ import pytest
 from fmx.graph import graphs
 from fmx.graph.channels import map_channels
 from fmx.optimizer.least_squares import best_ridge
-from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject, Trimmer
+from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject
 from fmx.optimizer.techniques.pruning.rotation import Rotation
 from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking, _Elimination
 from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
@@ -138,13 +138,12 @@ def stream(branch):
     return graph(SIGNATURE, f"a = Conv(x, wa) {body} {HEAD}", shape=np.array([-1, 32]), **weights)
 
 
-@pytest.mark.parametrize(("tool", "is_exact"), [(Pruner, True), (Trimmer, False)])
-def test_a_linear_stream_keeps_the_mixtures_of_channels_that_are_read(tool, is_exact):
+def test_a_linear_stream_keeps_the_mixtures_of_channels_that_are_read():
     model = stream(branch=False)
     expected = run(model, UNSEEN)[0]
-    pruned = tool(subject(model, BATCHES)._replace(is_multi_label=True)).prune(100)
+    pruned = Pruner(subject(model, BATCHES)._replace(is_multi_label=True)).prune(100)
     assert len(graphs.weights(pruned.graph[0])[0]) == 16
-    assert (np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * np.abs(expected).max()) == is_exact
+    assert np.abs(run(pruned, UNSEEN)[0] - expected).max() < 0.05 * np.abs(expected).max()
 
 
 def test_mixing_a_stream_changes_no_output_even_with_a_branch_that_it_has_not_seen():

@@ -52,10 +52,14 @@ def test_a_fit_aims_at_logits_that_a_last_softmax_has_not_bent(shapes_model, dat
 
 
 def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
-    bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(own_risk=float))
-    drafts = {speedup: SimpleNamespace(candidate=risk) for speedup, risk in {1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}.items()}
-    assert _harmless_speedup(bench, drafts) == pytest.approx(3.5)
-    assert _harmless_speedup(bench, {speedup: SimpleNamespace(candidate=9.0) for speedup in (1, 2, 3)}) == 1
+    def harmless(risks, ms=lambda speedup: 1 / speedup):
+        bench = SimpleNamespace(budget=1.0, trials=SimpleNamespace(own_risk=risks.get, ms=ms))
+        return _harmless_speedup(bench, {speedup: SimpleNamespace(candidate=speedup) for speedup in risks})
+
+    assert harmless({1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}) == pytest.approx(3.5)
+    assert harmless({1: 9.0, 2: 9.0, 3: 9.0}) is None
+    assert harmless({1: 1.0, 1.4: 1.5}) is None
+    assert harmless({1: 1.0, 1.4: 1.5}, ms={1: 3, 1.4: 1}.get) == pytest.approx(1.2)
 
 
 def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch):

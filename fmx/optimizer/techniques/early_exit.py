@@ -1,6 +1,6 @@
 """An earlier end: the last layers tell a thousand classes apart, and a few can often be told apart before them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -46,34 +46,38 @@ def end_early(bench: Workbench, draft: Draft) -> Proposals:
 
 def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
     """Where no separate first stage fitted in the slowest picture's time, use the start of the second: that is free."""
-    if bench.one_stage:
-        return draft
-    trials, singles = bench.trials, [each for each in draft.earlier if not each.stages]
-
-    def is_sound(candidate: Candidate) -> bool:
-        """A second stage that the confirmation will refuse takes its pairs with it."""
-        judged = (candidate.last_stage, candidate) if candidate.stages else (candidate,)
-        return all(bench.confirmation(each).charge <= bench.budget for each in judged)
-
-    def cost(whole: Candidate) -> float:
-        """What it spends of the budget is lost to the exit, which then passes more pictures on."""
-        return trials.ms(whole) * (1 + _WHOLE_BUDGETS_WORTH * trials.risk(whole) / bench.budget)
-
-    ceiling = _FAITHFUL_SHARE * bench.budget
-    for whole in sorted(singles, key=cost):
-        if bench.forecast(whole) >= ceiling or not is_sound(whole):
-            continue
-        quicker = (each for each in draft.earlier if trials.ms(each) < _MIDWAY_AT_BEST * trials.ms(whole))
-        if any(bench.would_do(each) and is_sound(each) for each in quicker):
-            break
-        if not (start := _start_of(bench, draft, whole)):
+    for whole in () if bench.one_stage else _ever_safer(bench, draft):
+        if _is_outdone(bench, draft, whole) or not (start := _start_of(bench, draft, whole)):
             break
         yield start
         yield from (proposed := joined(bench, start, whole))
-        if is_sound(proposed[0]):
+        if _is_sound(bench, proposed[0]):
             break
-        ceiling = bench.forecast(whole)
     return draft
+
+
+def _ever_safer(bench: Workbench, draft: Draft) -> Iterator[Candidate]:
+    """Yield the best network to answer midway through, then the best that is safer than that, and so on."""
+
+    def cost(whole: Candidate) -> float:
+        """What it spends of the budget is lost to the exit, which then passes more pictures on."""
+        return bench.trials.ms(whole) * (1 + _WHOLE_BUDGETS_WORTH * bench.trials.risk(whole) / bench.budget)
+
+    ceiling = _FAITHFUL_SHARE * bench.budget
+    for whole in sorted((each for each in draft.earlier if not each.stages), key=cost):
+        if bench.forecast(whole) < ceiling and _is_sound(bench, whole):
+            ceiling = bench.forecast(whole)
+            yield whole
+
+
+def _is_outdone(bench: Workbench, draft: Draft, whole: Candidate) -> bool:
+    quicker = (each for each in draft.earlier if bench.trials.ms(each) < _MIDWAY_AT_BEST * bench.trials.ms(whole))
+    return any(bench.would_do(each) and _is_sound(bench, each) for each in quicker)
+
+
+def _is_sound(bench: Workbench, candidate: Candidate) -> bool:
+    """A second stage that the confirmation will refuse takes its pairs with it."""
+    return all(bench.confirmation(each).charge <= bench.budget for each in (candidate.last_stage, candidate))
 
 
 def _start_of(bench: Workbench, draft: Draft, whole: Candidate) -> Candidate | None:

@@ -19,7 +19,7 @@ from fmx.graph.replay import by_output, step_for
 class Gradients:
     """Of the lead that a picture's likeliest class has over a rival, by what the dense layers read of each value.
 
-    With several labels, each logit is itself a lead.
+    Of a layer's output that none reads, it is by the whole. With several labels, each logit is itself a lead.
     """
 
     @torch.inference_mode(False)
@@ -66,6 +66,9 @@ class Gradients:
                 inputs[0] = reads[source]
             if step:
                 known |= by_output(node, step(*inputs))
+                output = node.outputs[0]
+                if output.name in self._values and not any(map(is_dense, output.consumers())):
+                    reads[graphs.name_of(output)] = known[output].requires_grad_()
                 continue
             traced = [each for each in inputs if each is not None and each.requires_grad]
             for value in node.outputs:

@@ -1,6 +1,6 @@
 """The pruning pipeline: survey and weigh once; then choose, cut and refit for each wanted speedup."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from fmx.optimizer.techniques.pruning.max_pool_thinning import (
     thin_pool,
     weigh_thinnings,
 )
-from fmx.optimizer.techniques.pruning.refit import refit
+from fmx.optimizer.techniques.pruning.refit import Terms, refit
 from fmx.optimizer.techniques.pruning.rotation import Rotation
 from fmx.optimizer.techniques.pruning.selection import CostModel, Ranking
 from fmx.optimizer.techniques.pruning.sensitivity import weigh_errors
@@ -30,6 +30,7 @@ _SENSITIVITY_BATCHES, _POOL_BATCHES = 24, 10
 # What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
 _VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0  # tuned on three Fashion-MNIST GoogLeNets
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
+_FACTORS_FAVOUR = 3  # gradients overrate the errors of factors beside those of channels; tuned on two networks
 
 
 class Subject(NamedTuple):
@@ -43,15 +44,20 @@ class Subject(NamedTuple):
     is_multi_label: bool = False
 
 
-class Trimmer:
-    """Only removes channels, for which the others stand in."""
+class Pruner:
+    """Mixes and removes channels, thins kernels and pools, and factors layers. A refit mends their errors."""
 
-    def __init__(self, subject: Subject) -> None:
-        model, channels, batches, self._milliseconds, threads, is_multi_label = subject
-        self._model, self._channels = model, channels
-        self._matrices = weigh_errors(model, channels, batches[:_SENSITIVITY_BATCHES], threads, is_multi_label)
+    def __init__(self, subject: Subject, whole: ir.Model | None = None) -> None:
+        """The refit aims at `whole`, if the subject is that model with branches dropped."""
+        model, self._channels, self._batches, self._milliseconds, self._threads, is_multi_label = subject
+        few = self._batches[:_SENSITIVITY_BATCHES]
+        matrices = weigh_errors(model, self._channels, few, self._threads, is_multi_label)
         release_memory()
-        self._moments = spreads(model, channels, batches, threads)
+        moments = spreads(model, self._channels, self._batches, self._threads)
+        rotation = Rotation(model, whole or model, moments, matrices)
+        self._model = rotation.graph(model)
+        self._whole = rotation.graph(whole) if whole else self._model
+        self._moments, self._matrices = rotation.moments(moments), rotation.matrices(matrices)
         self._rankings: dict[frozenset[Thinning], Ranking] = {}
 
     @property
@@ -59,42 +65,35 @@ class Trimmer:
         return self._ranking(frozenset()).greatest_speedup
 
     def prune(self, speedup: float) -> ir.Model:
-        return cut(self._model, self._channels, self._moments, self._ranking(frozenset()).keep_for(speedup))
+        """Channels and pools give that speedup. Kernels give what more they can at a like price."""
+        unthinned = self._ranking(frozenset())
+        thinnings = best_thinnings(self._thinnings, lambda chosen: unthinned.loss_at(speedup / self._gain(chosen)))
+        ranking, rest = self._ranking(thinnings), max(1, speedup / self._gain(thinnings))
+        pruned = cut(self._model, self._channels, self._moments, ranking.keep_for(rest))
+        for each in thinnings:
+            thin_pool(pruned, each.pool, each.axis)
+        refit(pruned, self._survey, dict(self._terms(ranking, rest)), self._batches, self._threads)
+        run_pass(graphs.tidy(pruned), stride_before_pool.rewrite)
+        return graphs.tidy(pruned)
+
+    def _terms(self, ranking: Ranking, speedup: float) -> Iterator[tuple[str, Terms]]:
+        kept = ranking.keep_for(speedup)
+        shares, taps_price = ranking.cost.time_shares(kept), _VARIANCE_PER_TIME * (min(speedup, _STEEPEST) - 1)
+        for layer in self._survey.targets:
+            output, share = graphs.name_of(self._model.graph.node(layer).outputs[0]), shares.get(layer, 0.0)
+            terms = Terms(
+                outputs=self._channels.indices(output, kept),
+                taps_worth=taps_price * share if share > _THINNED_SHARE else 0.0,
+                factors_worth=_FACTORS_FAVOUR * ranking.price_at(speedup) * share,
+                effects=self._matrices.get(output),
+            )
+            yield layer, terms
 
     def _ranking(self, thinnings: frozenset[Thinning]) -> Ranking:
         if thinnings not in self._rankings:
             cost = CostModel(self._model, self._channels, shortened(self._milliseconds, thinnings))
             self._rankings[thinnings] = Ranking(self._channels, self._moments, self._matrices, cost)
         return self._rankings[thinnings]
-
-
-class Pruner(Trimmer):
-    """Also mixes channels and thins kernels and pools, whose errors it takes a refit to mend."""
-
-    def __init__(self, subject: Subject, whole: ir.Model | None = None) -> None:
-        """The refit aims at `whole`, if the subject is that model with branches dropped."""
-        super().__init__(subject)
-        model, self._batches, self._threads = subject.model, subject.batches, subject.threads
-        rotation = Rotation(model, whole or model, self._moments, self._matrices)
-        self._model = rotation.graph(model)
-        self._whole = rotation.graph(whole) if whole else self._model
-        self._moments, self._matrices = rotation.moments(self._moments), rotation.matrices(self._matrices)
-
-    def prune(self, speedup: float) -> ir.Model:
-        unthinned = self._ranking(frozenset())
-        thinnings = best_thinnings(self._thinnings, lambda chosen: unthinned.loss_at(speedup / self._gain(chosen)))
-        ranking, rest = self._ranking(thinnings), max(1, speedup / self._gain(thinnings))
-        kept = ranking.keep_for(rest)
-        pruned = cut(self._model, self._channels, self._moments, kept)
-        for each in thinnings:
-            thin_pool(pruned, each.pool, each.axis)
-        outputs = {graphs.name_of(node): graphs.name_of(node.outputs[0]) for node in pruned.graph}
-        columns = {layer: self._channels.indices(outputs[layer], kept) for layer in self._survey.targets}
-        shares, price = ranking.cost.time_shares(kept), _VARIANCE_PER_TIME * (min(rest, _STEEPEST) - 1)
-        worth = {layer: price * share for layer, share in shares.items() if share > _THINNED_SHARE}
-        refit(pruned, self._survey, columns, worth, self._batches, self._threads)
-        run_pass(pruned, stride_before_pool.rewrite)
-        return graphs.tidy(pruned)
 
     @cached_property
     def _survey(self) -> Survey:

@@ -10,6 +10,7 @@ from fmx.graph.channels import BLOCK, ChannelMap, Kept, is_dense
 from fmx.optimizer.techniques.pruning.surgery import Spread
 
 _WAITING = 64  # outer products
+_NEARBY = 0.05  # of a speedup
 
 
 class CostModel:
@@ -138,6 +139,11 @@ class Ranking:
 
     def loss_at(self, speedup: float) -> float:
         return float(np.interp(speedup, self._speedups, self._losses))
+
+    def price_at(self, speedup: float) -> float:
+        """Return what saving a little more time would lose, per share of the time that is left."""
+        speedup = min(speedup, self.greatest_speedup)
+        return (self.loss_at(speedup * (1 + _NEARBY)) - self.loss_at(speedup / (1 + _NEARBY))) / (2 * _NEARBY)
 
     def keep_for(self, speedup: float) -> Kept:
         """Return the channels to keep for this estimated speedup."""

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap
 from fmx.graph.probe import by_channel
 from fmx.optimizer.least_squares import Moments, damped
+from fmx.optimizer.techniques.pruning.factoring import is_factorable
 from fmx.optimizer.techniques.pruning.gradients import Gradients
 
 _FLOOR = 1e-3  # gradients describe small errors only, so no direction counts for nothing
@@ -17,12 +19,13 @@ _FLOOR = 1e-3  # gradients describe small errors only, so no direction counts fo
 def weigh_errors(
     model: ir.Model, channels: ChannelMap, batches: Sequence[np.ndarray], threads: int, is_multi_label: bool = False
 ) -> dict[str, np.ndarray]:
-    """Return a matrix M for each value, such that an error e in its channels costs about |M e|^2 in the logits.
+    """Return a matrix M for each value that could be cut, such that an error e in it costs |M e|^2 in the logits.
 
     M'M sums, over pictures and positions, the outer products of the gradient of the answer's lead over a rival: mostly
     the runner-up, and sometimes a less likely class.
     """
-    gradients, rng = Gradients(model, channels.readers, threads, is_multi_label), np.random.default_rng(0)
+    values = {*channels.readers, *(graphs.name_of(node.outputs[0]) for node in model.graph if is_factorable(node))}
+    gradients, rng = Gradients(model, values, threads, is_multi_label), np.random.default_rng(0)
     moments: dict[str, Moments] = defaultdict(Moments)
     for batch in batches:
         for value, gradient in gradients(batch, rng.zipf(2, len(batch))).items():

@@ -27,7 +27,7 @@ _GENTLE_WEIGHTS = 13e6  # a network with more has as many times more to spare; t
 _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer almost nothing
 _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
-_SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 2.0  # of the budget, and the least speedup that repays the time
+_SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 1.5  # of the budget, and the least speedup that repays the time
 _RISK_NOISE = 0.05  # of a forecast
 
 
@@ -35,8 +35,8 @@ class Strengths:
     """One draft, pruned as far as is asked."""
 
     def __init__(self, bench: Workbench, draft: Draft, slightly: bool = False) -> None:
-        """A slight cut gains nothing from more pictures or from a refit, which take most of the time and memory."""
-        from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject, Trimmer  # it loads PyTorch
+        """A slight cut gains nothing from more pictures, which take most of the time and memory."""
+        from fmx.optimizer.techniques.pruning.pruner import Pruner, Subject  # it loads PyTorch
 
         model, trials = draft.graph.clone(), bench.trials
         # The stem is thinned in the form in which it will run.
@@ -54,7 +54,7 @@ class Strengths:
         batches = bench.tensors(trials.splits.calibration.select(close_calls(margins, count)))
         times = bench.layer_times(draft.candidate)
         subject = Subject(model, channels, batches, times, trials.threads, trials.scoring.is_multi_label)
-        self._pruner = Trimmer(subject) if slightly else Pruner(subject, draft.whole)
+        self._pruner = Pruner(subject, draft.whole)
         self._bench, self.greatest = bench, min(_GREATEST_SPEEDUP, self._pruner.greatest_speedup)
         self.drafts = {1.0: draft}  # by speedup
         self._slightly = slightly
@@ -79,7 +79,7 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
     drafts = strengths.drafts
     del strengths  # its survey is most of a search's memory
     singles = [*draft.earlier, *(each.candidate for each in drafts.values())]
-    if draft.uncut and not bench.one_stage and (speedup := _harmless_speedup(bench, drafts)) >= _SECOND_STAGE_GAIN:
+    if draft.uncut and not bench.one_stage and (speedup := _harmless_speedup(bench, drafts)):
         singles.append(Strengths(bench, draft.uncut).pruned(speedup))
         yield singles[-1]
     return _best_to_train(bench, list(drafts.values()), singles)
@@ -97,14 +97,16 @@ def _hoped_ms(bench: Workbench, candidate: Candidate, singles: list[Candidate]) 
     return own + (_AFTER_TRAINING if bench.minutes else 1) * (promised_ms(bench, candidate, singles) - own)
 
 
-def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float:
+def _harmless_speedup(bench: Workbench, drafts: dict[float, Draft]) -> float | None:
     """A network with channels to spare at a smaller size has them at its own, where it can be the second stage.
 
     Says are left out: they would hide the errors that pruning adds. So would a large risk, in its own noise.
     """
     risks = np.array([bench.trials.own_risk(each.candidate) for each in drafts.values()])
     added = np.maximum.accumulate(np.maximum(risks - np.minimum.accumulate(risks), _RISK_NOISE * risks))
-    return float(np.interp(_SECOND_STAGE_RISK * bench.budget, added, list(drafts)))
+    gains = [bench.trials.ms(drafts[1].candidate) / bench.trials.ms(each.candidate) for each in drafts.values()]
+    speedup, gain = (np.interp(_SECOND_STAGE_RISK * bench.budget, added, each) for each in (list(drafts), gains))
+    return float(speedup) if gain >= _SECOND_STAGE_GAIN else None
 
 
 def _while_it_pays(bench: Workbench, strengths: Strengths) -> Iterator[Candidate]:

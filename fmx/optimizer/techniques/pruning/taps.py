@@ -10,21 +10,26 @@ from fmx.graph import graphs
 from fmx.optimizer.least_squares import solve
 
 
-def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np.ndarray:
+def thin(node: ir.Node, covariance: np.ndarray, worth: float) -> np.ndarray:
     """Give the node the grid of taps that pays best, and return which columns of its flattened weight remain.
 
-    `gram` and `cross` are the layer's normal equations. `worth` is the share of its output's variance that all of its
-    time is worth.
+    `covariance` is that of its patches. `worth` is the share of its output's variance that all of its time is worth.
     """
     weight, bias = graphs.weights(node)
     columns = np.arange(weight[0].size).reshape(weight.shape[1:])
+    cross = covariance @ weight.reshape(len(weight), -1).T
 
     def on_grid(kernels: np.ndarray, grid: tuple[range, range]) -> np.ndarray:
         return kernels.take(grid[0], axis=-2).take(grid[1], axis=-1)
 
+    def stand_ins(kept: np.ndarray) -> np.ndarray:
+        if len(kept) == columns.size:
+            return weight.reshape(len(weight), -1).T
+        return solve(covariance[np.ix_(kept, kept)], cross[kept])
+
     def explained(grid: tuple[range, range]) -> float:
         kept = on_grid(columns, grid).ravel()
-        return float((cross[kept] * solve(gram[np.ix_(kept, kept)], cross[kept])).sum())
+        return float((cross[kept] * stand_ins(kept)).sum())
 
     _, _, gaps, pads = graphs.window(node)
     choices = [list(_subsets(weight.shape[2 + axis], gaps[axis], *pads[axis::2])) for axis in (0, 1)]
@@ -37,8 +42,9 @@ def thin(node: ir.Node, gram: np.ndarray, cross: np.ndarray, worth: float) -> np
         pads[axis + 2] -= (weight.shape[2 + axis] - 1 - taps[-1]) * gaps[axis]
         gaps[axis] *= taps.step
     graphs.set_integers(node, pads=pads, dilations=gaps, kernel_shape=map(len, grid))
-    graphs.set_weights(node, on_grid(weight, grid), bias)
-    return on_grid(columns, grid).ravel()
+    kept = on_grid(columns, grid)
+    graphs.set_weights(node, stand_ins(kept.ravel()).T.reshape(-1, *kept.shape), bias)
+    return kept.ravel()
 
 
 def _subsets(size: int, gap: int, before: int, after: int) -> Iterator[range]:

@@ -54,6 +54,7 @@ class Pruner:
         matrices = weigh_errors(model, self._channels, few, self._threads, is_multi_label)
         release_memory()
         moments = spreads(model, self._channels, self._batches, self._threads)
+        release_memory()
         rotation = Rotation(model, whole or model, moments, matrices)
         self._model = rotation.graph(model)
         self._whole = rotation.graph(whole) if whole else self._model
@@ -72,7 +73,10 @@ class Pruner:
         pruned = cut(self._model, self._channels, self._moments, ranking.keep_for(rest))
         for each in thinnings:
             thin_pool(pruned, each.pool, each.axis)
-        refit(pruned, self._survey, dict(self._terms(ranking, rest)), self._batches, self._threads)
+        terms = dict(self._terms(ranking, rest))
+        release_memory()
+        refit(pruned, self._survey, terms, self._batches, self._threads)
+        release_memory()
         run_pass(graphs.tidy(pruned), stride_before_pool.rewrite)
         return graphs.tidy(pruned)
 

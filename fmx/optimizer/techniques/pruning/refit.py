@@ -73,7 +73,10 @@ def _fit(
     weight, _ = graphs.weights(node)
     # Rows from one picture are much alike, so they are scarcer than they look. The fit leans on the present weights.
     pull = _ROWS_OF_TRUST * rows.shape[1] / len(rows) * np.diag(covariance)
-    inverse, prior = np.linalg.inv(covariance + np.diag(pull)), (pull * weight.reshape(len(weight), -1)).T
+    pulled, covariance = covariance, covariance.astype(np.float32)
+    pulled[np.diag_indices_from(pulled)] += pull
+    inverse, prior = np.linalg.inv(pulled), (pull * weight.reshape(len(weight), -1)).T
+    del pulled  # each of these can take 200 MB
 
     # Under a Relu, any negative output is as good as another, so those targets follow the fit down.
     rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(last.outputs[0]), "Relu") else 1
@@ -88,4 +91,4 @@ def _fit(
             goal.clip(lowest, highest, out=goal)
     graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)
     if terms.effects is not None and is_factorable(node):
-        factor(node, mean, covariance.astype(np.float32), terms.effects[:, terms.outputs], terms.factors_worth)
+        factor(node, mean, covariance, terms.effects[:, terms.outputs], terms.factors_worth)

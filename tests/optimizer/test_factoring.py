@@ -39,6 +39,14 @@ def test_a_kernel_of_low_rank_is_factored_exactly(span, attributes):
     np.testing.assert_allclose(run(thin, INPUTS)[0], run(model, INPUTS)[0], atol=1e-3)
 
 
+@pytest.mark.parametrize("alive", [0, 3])
+def test_a_kernel_that_is_mostly_zeros_is_factored_exactly(alive):
+    model = layer(low_rank(3) * (np.arange(64) < alive).reshape(-1, 1, 1, 1))
+    thin = factored(model, worth=0.1)
+    assert len(thin.graph) == 2
+    np.testing.assert_allclose(run(thin, INPUTS)[0], run(model, INPUTS)[0], atol=1e-3)
+
+
 def test_a_kernel_of_full_rank_is_factored_only_as_far_as_its_time_is_worth():
     model = layer(RNG.normal(size=(64, 64, 3, 3)).astype(np.float32))
     sizes = [sum(graphs.weights(node)[0].size for node in factored(model, worth).graph) for worth in (1, 4e4, 1e9)]

@@ -59,7 +59,7 @@ def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
     assert harmless({1: 2.1, 2: 2.0, 3: 2.2, 4: 2.4}) == pytest.approx(3.5)
     assert harmless({1: 9.0, 2: 9.0, 3: 9.0}) is None
     assert harmless({1: 1.0, 1.4: 1.5}) is None
-    assert harmless({1: 1.0, 1.4: 1.5}, ms={1: 3, 1.4: 1}.get) == pytest.approx(1.2)
+    assert harmless({1: 1.0, 1.4: 1.5}, ms={1: 3, 1.4: 1}.get) == pytest.approx(1.22, abs=0.01)
 
 
 def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch):

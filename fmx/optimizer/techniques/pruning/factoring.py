@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.channels import BLOCK, is_dense
-from fmx.optimizer.least_squares import solve
+from fmx.optimizer.least_squares import damped, solve
 
 _EXTRA_LAYER = 0.1  # of the layer's time; measured on ResNet-18 and ResNet-50 in INT8
+_RIDGE = 1e-6  # a weight may have a lower rank than the thinnest factor
 
 
 class _Factor(NamedTuple):
@@ -40,14 +41,14 @@ def factor(node: ir.Node, mean: np.ndarray, covariance: np.ndarray, effects: np.
     """
     weight, bias = graphs.weights(node)
     outputs, channels, height, width = weight.shape
-    metric = np.linalg.cholesky((effects.T @ effects).astype(np.float64)).astype(np.float32)
+    metric = np.linalg.qr(effects, mode="r").T
     options = [_first_factor(node, span, covariance, metric, worth) for span in sorted({1, width})]
     first = min(filter(None, options), key=lambda each: each.cost, default=None)
     if first is None or first.cost >= worth:
         return
     whole, taps = weight.reshape(outputs, -1).T, np.kron(first.weight, np.eye(first.span, dtype=np.float32))
     seen = taps.T @ covariance
-    second = solve((seen @ taps).astype(np.float64), seen @ whole)
+    second = solve(damped(seen @ taps, _RIDGE), seen @ whole)
     _split(
         node,
         first.weight.T.reshape(-1, channels, height, width // first.span),
@@ -85,7 +86,7 @@ def _evened(directions: np.ndarray, energies: np.ndarray) -> np.ndarray:
     """In INT8, the channels share one step. This scaling, and then any even mix of them, makes it cost least."""
     mix = np.linalg.qr(np.random.default_rng(0).normal(size=(len(energies), len(energies)))).Q
     mixed = directions / energies**0.25 @ mix
-    return (mixed / np.linalg.norm(mixed, axis=0).mean()).astype(np.float32)
+    return (mixed / (np.linalg.norm(mixed, axis=0).mean() + 1e-30)).astype(np.float32)
 
 
 def _split(node: ir.Node, first: np.ndarray, second: np.ndarray, bias: np.ndarray) -> None:

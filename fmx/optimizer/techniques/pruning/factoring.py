@@ -41,7 +41,7 @@ def factor(node: ir.Node, mean: np.ndarray, covariance: np.ndarray, effects: np.
     """
     weight, bias = graphs.weights(node)
     outputs, channels, height, width = weight.shape
-    metric = np.linalg.qr(effects, mode="r").T
+    metric = np.linalg.qr(effects).R.T
     options = [_first_factor(node, span, covariance, metric, worth) for span in sorted({1, width})]
     first = min(filter(None, options), key=lambda each: each.cost, default=None)
     if first is None or first.cost >= worth:

@@ -19,7 +19,7 @@ from fmx.graph.replay import by_output, step_for
 class Gradients:
     """Of the lead that a picture's likeliest class has over a rival, by what the dense layers read of each value.
 
-    Of a layer's output that none reads, it is by the whole. With several labels, each logit is itself a lead.
+    A value that no dense layer reads counts whole. With several labels, each logit is itself a lead.
     """
 
     @torch.inference_mode(False)

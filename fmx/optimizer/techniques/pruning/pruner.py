@@ -81,14 +81,14 @@ class Pruner:
         return graphs.tidy(pruned)
 
     def _terms(self, ranking: Ranking, speedup: float) -> Iterator[tuple[str, Terms]]:
-        kept = ranking.keep_for(speedup)
+        kept, factors_price = ranking.keep_for(speedup), _FACTORS_FAVOUR * ranking.price_at(speedup)
         shares, taps_price = ranking.cost.time_shares(kept), _VARIANCE_PER_TIME * (min(speedup, _STEEPEST) - 1)
         for layer in self._survey.targets:
             output, share = graphs.name_of(self._model.graph.node(layer).outputs[0]), shares.get(layer, 0.0)
             terms = Terms(
                 outputs=self._channels.indices(output, kept),
                 taps_worth=taps_price * share if share > _THINNED_SHARE else 0.0,
-                factors_worth=_FACTORS_FAVOUR * ranking.price_at(speedup) * share,
+                factors_worth=factors_price * share,
                 effects=self._matrices.get(output),
             )
             yield layer, terms

@@ -90,5 +90,5 @@ def _fit(
             goal += offset
             goal.clip(lowest, highest, out=goal)
     graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)
-    if terms.effects is not None and is_factorable(node):
+    if terms.factors_worth and terms.effects is not None and is_factorable(node):
         factor(node, mean, covariance, terms.effects[:, terms.outputs], terms.factors_worth)

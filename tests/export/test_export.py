@@ -145,7 +145,8 @@ def test_a_pass_shows_the_tolerance_that_its_largest_error_was_held_to(small, mo
     assert parity.passed and "largest error 0.004 (tolerance 0.01)" in str(parity)
 
 
-def test_labelled_pictures_catch_preprocessing_that_both_sides_get_wrong(small):
+def test_labelled_pictures_catch_preprocessing_that_both_sides_get_wrong(small, monkeypatch):
+    monkeypatch.setattr("fmx.export.mismatches._SIDES", (28, 32))  # the larger ones take most of the time
     assert fmx.evaluate(SAMPLE, small[1].path).top1 > 0.5
     wrong = {"size": 28, "mean": (1,), "std": (0.01,)}
     with pytest.raises(fmx.FmxError, match=r"given --mean 1 --std 0\.01 does not fit.*with --mean 0 --std 1"):

@@ -132,9 +132,10 @@ def test_a_class_order_that_does_not_fit_is_refused_with_the_one_that_does(shape
         fmx.export_model(shapes_model[0], "m.onnx", preprocessing=shapes.RECIPE, data="data")
 
 
-def test_a_model_seen_to_do_no_better_than_chance_is_never_written(cli):
+def test_a_model_seen_to_do_no_better_than_chance_is_never_written(cli, monkeypatch):
     from fmx.models.googlenet import GoogLeNet
 
+    monkeypatch.setattr("fmx.export.mismatches._SIDES", (28, 32))  # the larger ones take most of the time
     torch.manual_seed(0)
     torch.save(GoogLeNet(width=0.25).state_dict(), "untrained.pth")
     result = cli("export", "untrained.pth", "--size", 28, "-o", "m.onnx")

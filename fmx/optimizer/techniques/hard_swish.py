@@ -22,7 +22,7 @@ _SLOPES, _SHIFTS = (0.55, 0.67, 0.8, 0.93, 1.07, 1.25, 1.5), (-0.3, -0.15, 0, 0.
 _BATCHES, _POSITIONS, _QUANTILES = 8, 49, 128
 _LEANING = 1e-3  # tuned on EfficientNet-B0, as the grid was
 _SHARES = (0.45, 0.6, 0.8, 1.0)  # of the numbers that go through a swish
-_MOST_RISK = 0.4  # of the budget; this network is the second stage too
+_MOST_RISK = 0.2  # of the budget; this network is the second stage too, and trimming it buys more with the rest
 
 
 def harden(bench: Workbench, draft: Draft) -> Proposals:

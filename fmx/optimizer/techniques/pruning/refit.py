@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from fmx.graph import graphs
 from fmx.graph.probe import Probe
@@ -66,29 +67,41 @@ def _fit(
     """Make the layer's outputs plus `added` give `sums` at the node `last`, in as little time as pays."""
     mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
     rows -= mean
-    covariance = damped(rows.T @ rows / len(rows), NOISE)
+    covariance = damped(rows.T @ rows / len(rows), NOISE).astype(np.float32)
     if terms.taps_worth and node.op_type == "Conv":
         kept = thin(node, covariance, terms.taps_worth)
         rows, mean, covariance = rows.take(kept, axis=1), mean[kept], covariance[np.ix_(kept, kept)]
     weight, _ = graphs.weights(node)
+    is_rectified = graphs.is_op(graphs.sole_consumer(last.outputs[0]), "Relu")
+    solution, offset = _solved(rows, covariance, weight.reshape(len(weight), -1), sums, added, is_rectified)
+    graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)
+    if terms.factors_worth and terms.effects is not None and is_factorable(node):
+        factor(node, mean, covariance, terms.effects[:, terms.outputs], terms.factors_worth)
+
+
+def _solved(
+    rows: np.ndarray,
+    covariance: np.ndarray,
+    present: np.ndarray,
+    sums: np.ndarray,
+    added: np.ndarray | float,
+    is_rectified: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weight for those centred rows, outputs last, and the offset."""
     # Rows from one picture are much alike, so they are scarcer than they look. The fit leans on the present weights.
     pull = _ROWS_OF_TRUST * rows.shape[1] / len(rows) * np.diag(covariance)
-    pulled, covariance = covariance, covariance.astype(np.float32)
-    pulled[np.diag_indices_from(pulled)] += pull
-    inverse, prior = np.linalg.inv(pulled), (pull * weight.reshape(len(weight), -1)).T
-    del pulled  # each of these can take 200 MB
+    # The pull conditions it well enough for float32. NumPy would work in float64, on three copies.
+    root = torch.linalg.cholesky(torch.from_numpy(covariance + np.diag(pull)))
+    prior = (pull * present).T
 
     # Under a Relu, any negative output is as good as another, so those targets follow the fit down.
-    rounds = _RELU_ROUNDS if graphs.is_op(graphs.sole_consumer(last.outputs[0]), "Relu") else 1
     goal = sums - added
     highest, lowest = np.maximum(sums, 0) - added, np.where(sums > 0, goal, -np.inf)
-    for remaining in reversed(range(rounds)):
+    for remaining in reversed(range(_RELU_ROUNDS if is_rectified else 1)):
         offset = goal.mean(axis=0, dtype=np.float64).astype(np.float32)
-        solution = (inverse @ (rows.T @ goal / len(rows) + prior)).astype(np.float32)
+        solution = torch.cholesky_solve(torch.from_numpy(rows.T @ goal / len(rows) + prior), root).numpy()
         if remaining:
             goal = rows @ solution
             goal += offset
             goal.clip(lowest, highest, out=goal)
-    graphs.set_weights(node, solution.T.reshape(weight.shape), offset - mean @ solution)
-    if terms.factors_worth and terms.effects is not None and is_factorable(node):
-        factor(node, mean, covariance, terms.effects[:, terms.outputs], terms.factors_worth)
+    return solution, offset

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from fmx.graph.simplification import run_passes
 from fmx.optimizer.candidates import Candidate, Draft
 from fmx.optimizer.techniques.quantization import stem_passes
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.two_stages import promised_ms
+from fmx.optimizer.techniques.two_stages import promised_ms, roomy_bound
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
 
 # These were tuned on three Fashion-MNIST GoogLeNets.
@@ -23,7 +24,7 @@ _NEAR = 0.1  # of the budget
 _CHARGE_GROWTH = 1.3  # the charge grows about as (speedup - 1) to this power
 _CLOSE_SHARE = 0.8
 _GENTLE_SPEEDUP, _MOST_STRENGTHS = 1.35, 4  # the first for a network that is shrunk already; tuned on flowers
-_GENTLE_WEIGHTS = 13e6  # a network with more has as many times more to spare; tuned on ResNet-18 and ResNet-50
+_GENTLE_WEIGHTS = 18e6  # a network with more has as many times more to spare; tuned on ResNet-18 and ResNet-50
 _GENTLE_REACH = 0.5  # of the way to the greatest speedup, which leaves a layer almost nothing
 _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
@@ -76,7 +77,7 @@ def prune(bench: Workbench, draft: Draft) -> Proposals:
         log.info(f"not pruning: {reason}")
         return draft
     yield from (_up_to_the_budget if bench.one_stage else _while_it_pays)(bench, strengths)
-    drafts = strengths.drafts
+    drafts = dict(sorted(strengths.drafts.items()))
     del strengths  # its survey is most of a search's memory
     singles = [*draft.earlier, *(each.candidate for each in drafts.values())]
     if draft.uncut and not bench.one_stage and (speedup := _harmless_speedup(bench, drafts)):
@@ -124,9 +125,18 @@ def _while_it_pays(bench: Workbench, strengths: Strengths) -> Iterator[Candidate
         yield newest
         bench.trials.retime([leader, newest])  # timed minutes apart, they can be a third out
         best, hoped = (_hoped_ms(bench, each, singles) for each in (leader, newest))
+        leader = newest if hoped < best else leader
         if hoped >= WORTHWHILE * best or speedup >= greatest:
-            return
-        leader, speedup = newest if hoped < best else leader, _stronger(speedup, greatest)
+            break
+        speedup = _stronger(speedup, greatest)
+    if draft.uncut and bench.trials.ms(leader) + bench.trials.ms(draft.uncut.candidate) > roomy_bound(bench):
+        yield from map(strengths.pruned, _halfway_between(sorted(strengths.drafts)[1:]))
+
+
+def _halfway_between(speedups: list[float]) -> list[float]:
+    """Where the latency bound sets the first stage's size, it should fill the room that there is."""
+    halfway = (math.sqrt(gentler * stronger) for gentler, stronger in pairwise(speedups))
+    return [each for each in halfway if is_worth_trying(each, speedups)]
 
 
 def _stronger(speedup: float, greatest: float) -> float:

@@ -23,20 +23,22 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
     if not (hopeful and hopeful.stages) or _REPAYS_SEARCH * trials.ms(hopeful) > _quickest_that_fits(bench, draft):
         return draft
     room = roomy_bound(bench) - trials.ms(hopeful.stages.first)
+    spent = trials.risk(whole.candidate)
+    most_risk = _MOST_RISK * bench.budget - spent
     if not 0 < room < trials.ms(whole.candidate):
         return draft
     try:
         strengths = Strengths(bench, whole, slightly=True)
     except Decline:
         return draft
-    risks: dict[float, float] = {}  # by speedup
+    risks: dict[float, float] = {}  # what trimming adds, by speedup
     speedup = min(WORTHWHILE * trials.ms(whole.candidate) / room, TRIMMING_SPEEDUP, strengths.greatest)
     for _ in range(_TRIES):
         if not is_worth_trying(speedup, risks):
             break
         yield (trimmed := strengths.pruned(speedup))
         trials.retime([trimmed], _TIMING_SECONDS, beside=trials.original)
-        risks[speedup], most_risk = trials.risk(trimmed), _MOST_RISK * bench.budget
+        risks[speedup] = trials.risk(trimmed) - spent
         if trials.ms(trimmed) <= room and risks[speedup] <= most_risk:
             break
         needed = WORTHWHILE * speedup * trials.ms(trimmed) / room

@@ -19,13 +19,14 @@ from fmx.runtime.engines.session import random_batch
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.parallel_sessions import SessionPool
 from fmx.runtime.scoring import Scoring
-from fmx.runtime.timing import take_turns
+from fmx.runtime.timing import paired_ms, take_turns
 
 Purpose = Literal["calibration", "choice", "timing", "confirmation", "test"]
 
 _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on an AMD EPYC
 _TIMED_PICTURES = 256
-_TURN_SECONDS = 0.06  # a shared machine's speed can halve within a second or two
+_TURN_SECONDS = 0.025  # a shared machine's speed can halve within a fraction of a second
+_SETTLE_SECONDS = 0.002  # for OpenVINO's threads to go idle
 _PICTURES_TURN_SECONDS = 0.2  # longer, as the call that refills the caches counts too
 
 
@@ -132,7 +133,10 @@ class Trials:
             else:
                 runs[each] = partial(run, random_batch(each.file, 1))
         rounds = {each: run for each, run in runs.items() if isinstance(run, _Rounds)}
-        timings = take_turns(runs, seconds, turn_seconds=_PICTURES_TURN_SECONDS if rounds else _TURN_SECONDS)
+        turn_seconds = _PICTURES_TURN_SECONDS if rounds else _TURN_SECONDS
+        timings = take_turns(runs, seconds, turn_seconds=turn_seconds, settle_seconds=_SETTLE_SECONDS)
+        if not rounds:
+            return paired_ms(timings)
         return {each: rounds[each].mean_ms if each in rounds else timings[each].typical_ms for each in candidates}
 
     def _confirming_say(self, candidate: Candidate) -> float | np.ndarray:

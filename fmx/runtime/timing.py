@@ -11,8 +11,8 @@ import numpy as np
 Key = TypeVar("Key", bound=Hashable)
 
 _MIN_TURNS = 3
-# An idle thread pool spins for a while, which would take cores from the next contender.
-_SETTLE_SECONDS = 0.05
+# Another library's idle threads can spin for 70 ms, which would take cores from the next contender.
+_SETTLE_SECONDS = 0.08
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ def take_turns(
     seconds: float,
     on_round: Callable[[float], None] = lambda _: None,
     turn_seconds: float = 0.2,
+    settle_seconds: float = _SETTLE_SECONDS,
 ) -> dict[Key, Timing]:
     """Time each contender for about `seconds`, after warm-up. A call must return only when its work is done."""
     rounds = max(_MIN_TURNS, round(seconds / turn_seconds))
@@ -55,11 +56,18 @@ def take_turns(
     keys = list(contenders)
     for number in range(rounds):
         for key in keys[number % len(keys) :] + keys[: number % len(keys)]:
-            time.sleep(_SETTLE_SECONDS if len(keys) > 1 else 0)
+            time.sleep(settle_seconds if len(keys) > 1 else 0)
             samples = _turn(contenders[key], seconds / rounds)
             timings[key].turns.append(samples[1:] or samples)  # the first call refills the caches
         on_round(1 / rounds)
     return timings
+
+
+def paired_ms(timings: Mapping[Key, Timing]) -> dict[Key, float]:
+    """Compare contenders within each round, where the machine's changes of speed cancel."""
+    logs = np.log([[np.median(turn) for turn in timing.turns] for timing in timings.values()])
+    paces = np.median(logs - np.median(logs, axis=1, keepdims=True), axis=0)  # the machine's, in each round
+    return dict(zip(timings, (1000 * np.exp(np.median(logs - paces, axis=1) + paces.mean())).tolist(), strict=True))
 
 
 def in_rotation(run: Callable[[np.ndarray], object], inputs: np.ndarray, batch: int) -> Callable[[], object]:

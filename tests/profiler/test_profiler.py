@@ -1,10 +1,11 @@
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fmx
-from fmx.runtime.timing import Timing, take_turns
+from fmx.runtime.timing import Timing, paired_ms, take_turns
 from tests.helpers import COLOURS, save_colour_model, swatch
 
 
@@ -19,6 +20,13 @@ def test_statistics():
     timing = Timing([[0.001, 0.003], [0.002, 0.002, 0.002]])
     assert timing.p50_ms == pytest.approx(2) and timing.calls_per_second == pytest.approx([500, 500])
     assert Timing([[0.001] * 50, [0.004, 0.004, 0.9]]).typical_ms == pytest.approx(2)
+
+
+def test_paired_times_ignore_the_machines_changes_of_speed():
+    paces, stalls = np.array([1, 3, 3, 1, 1, 1, 3]), np.array([1, 1, 1, 1, 9, 1, 1])
+    seconds = {"quick": 0.001 * paces * stalls, "slow": 0.002 * paces}
+    times = paired_ms({name: Timing(each[:, None].tolist()) for name, each in seconds.items()})
+    assert times["slow"] / times["quick"] == pytest.approx(2) and 1 < times["quick"] < 3
 
 
 def test_a_line_for_each_model_and_batch(cli, colours, small):

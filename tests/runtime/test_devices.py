@@ -149,3 +149,8 @@ def test_threads_follow_a_containers_limit(tmp_path, files, quotas):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpu_quotas(tmp_path, "0::/pod/app\n") == quotas
+
+
+def test_threads_rest_between_runs(colours):
+    options = open_session(ModelFile.read(colours), "cpu", threads=2)._native.get_session_options()
+    assert options.get_session_config_entry("session.force_spinning_stop") == "1"

@@ -137,6 +137,20 @@ def test_a_pair_that_overruns_the_bound_once_joined_gives_way_to_another(shapes_
     assert chosen.name.startswith("two stages: middling") and chosen.slowest_ms == 9.95
 
 
+def test_a_first_stage_that_fails_the_confirmation_gives_way_to_the_next_best(shapes_model, data, clock, monkeypatch):
+    singles = [biased("second", 0), biased("misjudged", 50), biased("next", 1)]
+    monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans])
+    apart = {"second": 8, "misjudged": 1, "next": 1.2}
+    clock(lambda file: 9.5 if file.card.second_stage else apart.get(file.card.steps[-1], 10))
+    monkeypatch.setattr(Trials, "say", lambda *_: 0.0)
+    monkeypatch.setattr(
+        Trials,
+        "own_risk",
+        lambda _, each, margin=0, say=0: (each.name in ("misjudged", "next")) * (0.1 if margin else 9),
+    )
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: next; then second")
+
+
 def test_a_pair_that_only_seems_to_overrun_the_bound_is_timed_again(shapes_model, data, clock, monkeypatch):
     joined, apart = iter([10.2]), {"second": 9.2, "first": 1}
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 2), two_stages.plans])

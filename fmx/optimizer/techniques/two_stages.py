@@ -18,33 +18,36 @@ _SHARES = 0.7 * 0.93 ** np.arange(68)
 _ANY_LEAD = 1e30
 _OVERRUN_POWER, _JOINING_COST, _TIMING_NOISE = 6, 1.08, 1.05
 _JOINED_SECONDS, _MOST_PAIRS = 2.0, 8  # whether a pair keeps the bound can turn on a few percent
+_FIRST_STAGES = 2  # the best are often forecast alike, and one sure mistake can fail either
 # About how much of a first stage's time is left by pruning, and by all that follows the choice of its size.
-AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.5
+AFTER_PRUNING, AFTER_EVERY_CUT = 0.65, 0.45
 TRIMMING_SPEEDUP = 1.2  # about what a fine-tuned network can spare, as a second stage
 _TRIMMED_TO = 0.8  # of the latency bound; with more room, a tinier first stage costs less of the budget
 
 
 def plans(bench: Workbench, draft: Draft) -> Proposals:
-    """Propose the most promising first stage, at every margin, before its best second stage and its safest.
+    """Propose the most promising first stages, at every margin, and the best one also before its safest second stage.
 
-    Times apart only roughly tell the time joined. So pairs are timed in turn, until one keeps the latency bound.
+    Times apart only roughly tell the time joined. So pairs are timed in turn, until enough keep the latency bound.
     """
     trials, singles = bench.trials, draft.earlier
     if bench.one_stage:
         return draft
     hopeful = sorted(_hopeful_plans(bench, singles, _TIMING_NOISE * bench.latency_bound), key=trials.ms)
     pairs = [(plan.stages.first, plan.stages.second) for plan in hopeful if plan.stages]
+    fitting = 0
     for _ in range(_MOST_PAIRS):
-        if not pairs:
+        if not pairs or fitting == _FIRST_STAGES:
             break
         first, second = pairs[0]
         yield from (proposed := joined(bench, first, second))
-        if bench.keeps_bound(proposed[0]):
-            safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
-            if safest is not second:
-                yield from joined(bench, first, safest)
-            break
-        pairs = [(start, end) for start, end in pairs if end is not second or trials.ms(start) < trials.ms(first)]
+        if not bench.keeps_bound(proposed[0]):
+            pairs = [(start, end) for start, end in pairs if end is not second or trials.ms(start) < trials.ms(first)]
+            continue
+        safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
+        if not fitting and safest is not second:
+            yield from joined(bench, first, safest)
+        pairs, fitting = [(start, end) for start, end in pairs if start is not first], fitting + 1
     return draft
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from itertools import cycle
+from statistics import fmean
 from typing import TypeVar
 
 import numpy as np
@@ -49,10 +50,10 @@ def take_turns(
     settle_seconds: float = _SETTLE_SECONDS,
 ) -> dict[Key, Timing]:
     """Time each contender for about `seconds`, after warm-up. A call must return only when its work is done."""
-    rounds = max(_MIN_TURNS, round(seconds / turn_seconds))
     timings = {key: Timing([]) for key in contenders}
-    for call in contenders.values():
-        _turn(call, min(turn_seconds, seconds / rounds))
+    calls = [min(_turn(call, min(turn_seconds, seconds / _MIN_TURNS))) for call in contenders.values()]
+    # Calls that outlast a turn get fewer rounds, so that they take at most about twice as long as was asked.
+    rounds = max(_MIN_TURNS, round(seconds / max(turn_seconds, fmean(calls) / 2)))
     keys = list(contenders)
     for number in range(rounds):
         for key in keys[number % len(keys) :] + keys[: number % len(keys)]:

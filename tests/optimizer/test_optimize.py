@@ -146,7 +146,7 @@ def test_a_first_stage_that_fails_the_confirmation_gives_way_to_the_next_best(sh
     monkeypatch.setattr(
         Trials,
         "own_risk",
-        lambda _, each, margin=0, say=0: (each.name in ("misjudged", "next")) * (0.1 if margin else 9),
+        lambda _, each, margin=0, say=0: (each.name in ("misjudged", "next")) * (0.1 / (1 + margin) if margin else 9),
     )
     assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: next; then second")
 

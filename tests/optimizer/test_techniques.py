@@ -181,6 +181,7 @@ def test_a_smaller_size_leads_if_later_cuts_could_make_it_fit(
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):
     monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths._harmless_speedup", lambda *_: 2.0)
+    monkeypatch.setattr("fmx.optimizer.techniques.pruning.strengths._MOST_STRENGTHS", 1)
     monkeypatch.setitem(TECHNIQUES, "cpu", [smaller_sizes, prune])
     candidates = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1).candidates
     assert any(each.name.startswith("pruned") for each in candidates) and any(" px" in each.name for each in candidates)

@@ -1,3 +1,4 @@
+import time
 from itertools import groupby
 from pathlib import Path
 
@@ -14,6 +15,10 @@ def test_contenders_take_turns_after_warm_up():
     timings = take_turns({name: lambda name=name: calls.append(name) for name in "ab"}, 0.003)
     assert "".join(name for name, _ in groupby(calls)) == "ababab"  # ab to warm up, then ab, ba, ab
     assert len(calls) > sum(len(timing.milliseconds) for timing in timings.values())
+
+
+def test_calls_that_outlast_a_turn_get_fewer_rounds():
+    assert len(take_turns({"slow": lambda: time.sleep(0.02)}, 0.1, turn_seconds=0.001)["slow"].turns) <= 10
 
 
 def test_statistics():

@@ -44,9 +44,10 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
         if not bench.keeps_bound(proposed[0]):
             pairs = [(start, end) for start, end in pairs if end is not second or trials.ms(start) < trials.ms(first)]
             continue
-        safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
-        if not fitting and safest is not second:
-            yield from joined(bench, first, safest)
+        if not fitting:
+            safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
+            if safest is not second:
+                yield from joined(bench, first, safest)
         pairs, fitting = [(start, end) for start, end in pairs if start is not first], fitting + 1
     return draft
 

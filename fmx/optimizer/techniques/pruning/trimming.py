@@ -23,14 +23,14 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
     if not (hopeful and hopeful.stages) or _REPAYS_SEARCH * trials.ms(hopeful) > _quickest_that_fits(bench, draft):
         return draft
     room = roomy_bound(bench) - trials.ms(hopeful.stages.first)
-    spent = trials.risk(whole.candidate)
-    most_risk = _MOST_RISK * bench.budget - spent
     if not 0 < room < trials.ms(whole.candidate):
         return draft
     try:
         strengths = Strengths(bench, whole, slightly=True)
     except Decline:
         return draft
+    spent = trials.risk(whole.candidate)
+    most_risk = _MOST_RISK * bench.budget - spent
     risks: dict[float, float] = {}  # what trimming adds, by speedup
     speedup = min(WORTHWHILE * trials.ms(whole.candidate) / room, TRIMMING_SPEEDUP, strengths.greatest)
     for _ in range(_TRIES):

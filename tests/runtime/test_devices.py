@@ -151,6 +151,6 @@ def test_threads_follow_a_containers_limit(tmp_path, files, quotas):
     assert cpu_quotas(tmp_path, "0::/pod/app\n") == quotas
 
 
-def test_threads_rest_between_runs(colours):
+def test_threads_wait_briefly_for_the_next_run_and_then_rest(colours):
     options = open_session(ModelFile.read(colours), "cpu", threads=2)._native.get_session_options()
-    assert options.get_session_config_entry("session.force_spinning_stop") == "1"
+    assert 100 <= int(options.get_session_config_entry("session.intra_op.spin_duration_us")) <= 1000

@@ -81,8 +81,10 @@ class OnnxRuntimeSession(Session):
         options = ort.SessionOptions()
         options.log_severity_level = 4  # failures come back as exceptions
         options.intra_op_num_threads = self.threads
-        # Its threads would keep their cores busy for 70 ms after each run, which at a camera's pace is always.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # By default its threads keep their cores busy for 70 ms after a run, which at a camera's pace is always.
+        # If they slept at once, waking them would take a fifth of a small network's time.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
+        options.add_session_config_entry("session.intra_op.spin_backoff_max", "8")
         if self.model.card and self.model.card.target == "arm":  # its 8-bit weights would overflow x86 without VNNI
             options.add_session_config_entry("session.x64quantprecision", "1")
         folder = os.fsencode(self.model.path.parent)

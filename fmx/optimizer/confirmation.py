@@ -2,7 +2,7 @@
 
 Trying candidates until one passes would pile up lucky passes. So their order is fixed beforehand, from the safest to
 the fastest, and the first that fails ends the climb. Only pairs without the stage that may have been at fault
-then go on, if their second stage is no riskier.
+then go on: those with another first stage than a pair that failed, and those with a safer second.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fmx.optimizer.budget import Loss
 from fmx.optimizer.candidates import Candidate
+from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Workbench
 
 _EQUALLY_FAST = 1.02
@@ -71,16 +72,17 @@ def _ascend(candidates: list[Candidate], bench: Workbench, objection: Callable[[
             break
         failed.append(rung)
         verdicts[rung] = reason
-        others = (each for each in remaining if _escapes_the_fault(each, rung))
-        remaining = [each for each in others if trials.risk(each.last_stage) <= trials.risk(rung.last_stage)]
+        remaining = [each for each in remaining if _escapes_the_fault(each, rung, trials)]
     return _Ascent(chosen, failed, verdicts | {chosen: "chosen"})
 
 
-def _escapes_the_fault(pair: Candidate, failed: Candidate) -> bool:
+def _escapes_the_fault(pair: Candidate, failed: Candidate, trials: Trials) -> bool:
     if pair.stages is None:
         return False
-    has_another_first = failed.stages is not None and pair.stages.first is not failed.stages.first
-    return has_another_first or pair.last_stage is not failed.last_stage
+    if failed.stages and pair.stages.first is not failed.stages.first:
+        return True
+    second, suspect = pair.last_stage, failed.last_stage
+    return second is not suspect and trials.risk(second) <= trials.risk(suspect)
 
 
 def _forecast_objection(forecast: float, budget: float) -> str | None:

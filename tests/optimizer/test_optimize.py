@@ -151,6 +151,27 @@ def test_a_first_stage_that_fails_the_confirmation_gives_way_to_the_next_best(sh
     assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: next; then second")
 
 
+def test_a_pair_that_fails_hides_none_with_another_first_and_a_riskier_second(shapes_model, data, clock, monkeypatch):
+    def pairs(bench, draft):
+        safe, quick, misjudged, sound = draft.earlier[1:]
+        yield from two_stages.joined(bench, misjudged, safe) + two_stages.joined(bench, sound, quick)
+        return draft
+
+    shifts, apart = (
+        {"safe": 0, "quick": 0, "misjudged": 50, "sound": 1},
+        {"safe": 8, "quick": 7, "misjudged": 1, "sound": 1},
+    )
+    monkeypatch.setitem(TECHNIQUES, "cpu", [*(biased(*each) for each in shifts.items()), pairs])
+    clock(lambda file: 9 if file.card.second_stage else apart.get(file.card.steps[-1], 10))
+
+    def own_risk(_, each, margin=0, say=0):
+        return {"safe": 0, "quick": 0.05, "FP32": 0, "original": 0}.get(each.name, 0.01 / (1 + margin) if margin else 9)
+
+    monkeypatch.setattr(Trials, "say", lambda *_: 0.0)
+    monkeypatch.setattr(Trials, "own_risk", own_risk)
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: sound; then quick")
+
+
 def test_a_pair_that_only_seems_to_overrun_the_bound_is_timed_again(shapes_model, data, clock, monkeypatch):
     joined, apart = iter([10.2]), {"second": 9.2, "first": 1}
     monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 2), two_stages.plans])
@@ -169,7 +190,7 @@ def test_a_second_stage_that_takes_most_of_the_budget_still_gets_a_first(shapes_
 
 
 def test_a_second_stage_is_tried_alone_before_any_pair_that_it_is_in(shapes_model, data, clock, monkeypatch):
-    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 1), two_stages.plans])
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 50), two_stages.plans])
     clock(lambda file: 6 if file.card.second_stage else {"second": 5, "first": 1}.get(file.card.steps[-1], 10))
     monkeypatch.setattr(Trials, "risk", lambda _, each: 9.0 if each.name == "first" else 0.0)
     assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name == "second"  # the pair fails to be confirmed

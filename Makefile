@@ -8,8 +8,9 @@ demo: $(VENV)/.export
 	$(BIN)/fmx export --arch googlenet
 	$(BIN)/fmx infer artifacts/sample.png
 
+# Two processes share the cores, so no library's idle threads may spin on them.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist worksteal
 
 # What two tests of `fmx package` need beside Python. They skip without it.
 test-tools: $(VENV)/.dev

@@ -12,6 +12,8 @@ from fmx.graph.probe import Probe
 
 Size = tuple[int, int]
 
+RESIZE_NAME = "shrink"
+
 _MOST_CLASS_TOKENS = 8  # with any registers
 _WIDEST_FOLDED_KERNEL = 3  # stretching a larger one costs more than resizing does
 
@@ -67,7 +69,7 @@ def _resized(reader: ir.Node, source: ir.Value, old_size: Size, size: Size) -> i
     # Sizes are rounded down, so a scale must not fall just short.
     scales = np.array([1, 1, *(np.add(size, 1e-3) / old_size)], np.float32)
     inputs = [source, None, graphs.new_constant(reader.graph, "shrink.scales", scales)]
-    return graphs.insert(reader, "Resize", inputs, "shrink", mode="linear")
+    return graphs.insert(reader, "Resize", inputs, RESIZE_NAME, mode="linear")
 
 
 def _stretch(stem: ir.Node, old_size: Size, size: Size) -> bool:

@@ -33,12 +33,14 @@ def conclude(candidates: list[Candidate], bench: Workbench, path: Path) -> tuple
             f"nothing within {bench.budget:g} points answers in {bench.max_latency:g} ms, and {plan.name} takes "
             f"{trials.slowest_ms(plan):.2f} ms; raise --max-latency or --max-drop"
         )
-    advice = _advice(candidates, outcome, bench)
     final = two_stages.built(bench, plan) if plan.stages else plan
     written = _for_arm(final) if bench.card.target == "arm" else final
     confirmed = dataclasses.replace(trials.loss(written, "confirmation", plan), forecast=outcome.losses[plan].forecast)
     if abs(confirmed.changed - outcome.losses[plan].changed) > max(_CHANCE_CHANGES, 100 / confirmed.images):
         raise FmxError("the finished file does not answer as its parts do; pass --one-stage or another --target")
+    if plan is not candidates[0] and confirmed.charge > bench.budget:  # joined, its stages can round differently
+        return conclude([each for each in candidates if each is not plan], bench, path)
+    advice = _advice(candidates, outcome, bench)
     if plan.stages:
         trials.time_finished(final, plan)
     if plan is candidates[0]:

@@ -16,7 +16,7 @@ from fmx.graph.exits import ended_at, feature_width, possible_exits, shared_valu
 from fmx.graph.features import feature_map_shape, with_feature_map
 from fmx.graph.layer_table import total_flops
 from fmx.graph.packing import pack
-from fmx.graph.passes import pointwise_as_linear
+from fmx.graph.passes import pointwise_as_linear, resize_as_products
 from fmx.graph.passes.runner import Decline, run_pass
 from fmx.graph.shrinking import shrunk
 from fmx.graph.staging import staged
@@ -76,6 +76,25 @@ def test_shrinking_the_centre_equals_pytorch_and_folds_where_the_stride_stays_wh
     expected = network(averaged if is_folded else nn.functional.interpolate(centre, size, mode="bilinear")).detach()
     for actual in (run(small, X.numpy())[0], TrainableGraph(small)(X).detach()):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "fires"),
+    [
+        ((224, 224), (160, 160), True),
+        ((192, 96), (128, 80), True),
+        ((224, 28), (64, 24), True),
+        ((59, 64), (32, 32), False),
+    ],
+)
+def test_resizing_by_products_equals_pytorch(before, after, fires):
+    signature = "(float[N,3,{},{}] input) => (float[N,3,H,W] out)".format(*before)
+    small = shrunk(graph(signature, "out = Relu(input)"), after)
+    run_pass(small, resize_as_products.rewrite)
+    pictures = torch.rand(2, 3, *before, generator=torch.Generator().manual_seed(0))
+    assert ("Resize" not in operators(small)) == fires
+    expected = nn.functional.interpolate(pictures, after, mode="bilinear")
+    np.testing.assert_allclose(run(small, pictures.numpy())[0], expected, atol=1e-4 if fires else 1e-2)
 
 
 @pytest.mark.parametrize("conv_mlp", [False, True])

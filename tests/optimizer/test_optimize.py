@@ -1,5 +1,6 @@
 """The search's decisions, on pictures that are drawn afresh for each purpose."""
 
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
@@ -170,6 +171,20 @@ def test_a_pair_that_fails_hides_none_with_another_first_and_a_riskier_second(sh
     monkeypatch.setattr(Trials, "say", lambda *_: 0.0)
     monkeypatch.setattr(Trials, "own_risk", own_risk)
     assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: sound; then quick")
+
+
+def test_a_finished_file_that_is_charged_past_the_budget_gives_way(shapes_model, data, clock, monkeypatch):
+    def dearer_at_first(trials, candidate, purpose, plan=None):
+        finished.extend(filter(None, [plan]))
+        own = loss_of(trials, candidate, purpose, plan)
+        return replace(own, expected=5.0, drop=5.0) if finished == [plan] else own
+
+    finished, loss_of = [], Trials.loss
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("second", 0), biased("first", 2), two_stages.plans])
+    clock(lambda file: 9.5 if file.card.second_stage else {"second": 8, "first": 1}.get(file.card.steps[-1], 10))
+    monkeypatch.setattr(Trials, "loss", dearer_at_first)
+    chosen = fmx.optimize(shapes_model[1], data, "o.onnx").chosen
+    assert chosen.name == finished[1].name and chosen.charge <= 0.5
 
 
 def test_a_pair_that_only_seems_to_overrun_the_bound_is_timed_again(shapes_model, data, clock, monkeypatch):

@@ -10,6 +10,8 @@ from fmx.data.datasets import Dataset
 from fmx.graph import graphs
 from fmx.graph.features import classifier_layer, feature_count
 from fmx.graph.layer_table import total_flops
+from fmx.graph.passes import resize_as_products
+from fmx.graph.passes.runner import run_pass
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.least_squares import MAX_UNKNOWNS, best_ridge
 from fmx.optimizer.techniques.quantization import Quantizer
@@ -22,6 +24,8 @@ def finished(bench: Workbench, draft: Draft, faithful: bool = False) -> Draft:
     if draft.int8:
         quantizer = Quantizer(bench, graph, draft.int8.merge, hasty=not (bench.one_stage or faithful))
         graph, steps = quantizer.quantized(draft.int8)
+    if bench.card.target != "openvino":  # after quantizing, which would round these products too
+        run_pass(graph := graph.clone(), resize_as_products.rewrite)
 
     if not faithful:
         pictures = bench.trials.splits.for_refitting(total_flops(draft.graph))

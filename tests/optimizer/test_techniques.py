@@ -62,19 +62,16 @@ def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
     assert harmless({1: 1.0, 1.4: 1.5}, ms={1: 3, 1.4: 1}.get) == pytest.approx(1.22, abs=0.01)
 
 
-@pytest.mark.parametrize(("bound", "count"), [(20, 4), (11, 7)])
-def test_strengths_are_finer_where_the_latency_bound_limits_the_first_stage(monkeypatch, bound, count):
-    def pruned(speedup):
-        strengths.drafts[speedup] = None
-        return 5 / speedup  # a candidate is its own time
-
+@pytest.mark.parametrize(("bound", "count"), [(20, 5), (11, 7)])
+def test_strengths_are_finer_near_the_best_and_wherever_the_latency_bound_limits_them(monkeypatch, bound, count):
     monkeypatch.setattr(f"{prune.__module__}._hoped_ms", lambda _, own, __: own)
     monkeypatch.setattr(f"{prune.__module__}.describe", lambda _: [[]])
     draft = SimpleNamespace(candidate=5, earlier=(), uncut=SimpleNamespace(candidate=10, graph=None))
-    strengths = SimpleNamespace(drafts={1: draft}, greatest=10, pruned=pruned)
+    strengths = SimpleNamespace(drafts={1: draft}, greatest=10, pruned=lambda speedup: 5 / speedup)  # its own time
     trials = SimpleNamespace(ms=float, retime=list)
     times = sorted(_while_it_pays(SimpleNamespace(minutes=None, latency_bound=bound, trials=trials), strengths))
-    assert len(times) == count and (max(np.divide(times[1:], times[:-1])) < 1.3) == (count == 7)
+    steps = np.divide(times[1:], times[:-1])
+    assert len(times) == count and steps[0] < 1.3 and (steps.max() < 1.3) == (count == 7)
 
 
 def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch):

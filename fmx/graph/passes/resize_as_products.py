@@ -1,4 +1,4 @@
-"""Shrink a picture with two matrix products, which take ONNX Runtime half as long as its Resize.
+"""Shrink a picture with two matrix products, which ONNX Runtime runs faster than its Resize.
 
     Resize(x, linear)  ->  MatMul(rows, MatMul(x, columns)), a block at a time
 

@@ -64,10 +64,14 @@ def test_a_harmless_speedup_counts_only_what_pruning_adds_to_the_loss():
 
 @pytest.mark.parametrize(("bound", "count"), [(20, 5), (11, 7)])
 def test_strengths_are_finer_near_the_best_and_wherever_the_latency_bound_limits_them(monkeypatch, bound, count):
+    def pruned(speedup):
+        strengths.drafts[speedup] = SimpleNamespace(candidate=5 / speedup)
+        return 5 / speedup  # a candidate is its own time
+
     monkeypatch.setattr(f"{prune.__module__}._hoped_ms", lambda _, own, __: own)
     monkeypatch.setattr(f"{prune.__module__}.describe", lambda _: [[]])
     draft = SimpleNamespace(candidate=5, earlier=(), uncut=SimpleNamespace(candidate=10, graph=None))
-    strengths = SimpleNamespace(drafts={1: draft}, greatest=10, pruned=lambda speedup: 5 / speedup)  # its own time
+    strengths = SimpleNamespace(drafts={1: draft}, greatest=10, pruned=pruned)
     trials = SimpleNamespace(ms=float, retime=list)
     times = sorted(_while_it_pays(SimpleNamespace(minutes=None, latency_bound=bound, trials=trials), strengths))
     steps = np.divide(times[1:], times[:-1])

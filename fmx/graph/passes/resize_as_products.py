@@ -10,13 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
+from fmx.graph.appending import Appender
 from fmx.graph.shrinking import RESIZE_NAME
 
 _MOST_ROWS, _MOST_COLUMNS = 8, 48  # in a block; its columns must fill the kernel's vectors
 
 
 def rewrite(node: ir.Node) -> bool:
-    if not graphs.is_op(node, "Resize") or node.name != RESIZE_NAME or (graph := node.graph) is None:
+    if not graphs.is_op(node, "Resize") or node.name != RESIZE_NAME or node.graph is None:
         return False
     value, size = graphs.operand(node), graphs.sizes(node.outputs[0])
     channels, height, width = graphs.sizes(value)
@@ -24,17 +25,14 @@ def rewrite(node: ir.Node) -> bool:
     if rows is None or columns is None:
         return False
 
-    def add(op_type: str, *inputs: ir.Value | np.ndarray) -> ir.Value:
-        name = f"{RESIZE_NAME}/{op_type}"
-        values = [graphs.new_constant(graph, name, each) if isinstance(each, np.ndarray) else each for each in inputs]
-        return graphs.insert(node, op_type, values, name)
+    add = Appender(node.graph, f"{RESIZE_NAME}/")  # `run_pass` restores the order
 
     def in_blocks(source: ir.Value, count: int, *block: int) -> ir.Value:
-        return add("Reshape", source, np.array([0, count // np.prod(block), *block]))
+        return add("Reshape", source, [0, count // np.prod(block), *block])
 
-    value = add("MatMul", in_blocks(value, channels * height * width, columns.shape[1]), columns.T.copy())
+    value = add("MatMul", in_blocks(value, channels * height * width, columns.shape[1]), columns.T)
     value = add("MatMul", rows, in_blocks(value, channels * height * size[2], rows.shape[1], size[2]))
-    graphs.substitute(node.outputs[0], add("Reshape", value, np.array([0, *size])))
+    graphs.substitute(node.outputs[0], add("Reshape", value, [0, *size]))
     return True
 
 

@@ -1,7 +1,7 @@
 """The pruning technique: choosing how far to go."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -119,11 +119,9 @@ def _while_it_pays(bench: Workbench, strengths: Strengths) -> Iterator[Candidate
         speedup = min(_GENTLE_SPEEDUP * max(1, weights / _GENTLE_WEIGHTS), greatest**_GENTLE_REACH)
     if bench.minutes:
         speedup = _stronger(speedup, greatest)
-    leader, tried = draft.candidate, dict[float, Candidate]()  # the second by speedup
+    leader = draft.candidate
     for _ in range(_MOST_STRENGTHS if min(speedup, greatest) > WORTHWHILE else 0):
-        speedup = min(speedup, greatest)
-        tried[speedup] = newest = strengths.pruned(speedup)
-        singles.append(newest)
+        singles.append(newest := strengths.pruned(min(speedup, greatest)))
         yield newest
         bench.trials.retime([leader, newest])  # timed minutes apart, they can be a third out
         best, hoped = (_hoped_ms(bench, each, singles) for each in (leader, newest))
@@ -134,11 +132,12 @@ def _while_it_pays(bench: Workbench, strengths: Strengths) -> Iterator[Candidate
     if draft.uncut:
         # Where the latency bound sets the first stage's size, it should fill the room that there is.
         is_bound = bench.trials.ms(leader) + bench.trials.ms(draft.uncut.candidate) > roomy_bound(bench)
-        ranked = sorted(tried, key=lambda each: _hoped_ms(bench, tried[each], singles))
+        tried = sorted(strengths.drafts)[1:]
+        ranked = sorted(tried, key=lambda each: _hoped_ms(bench, strengths.drafts[each].candidate, singles))
         yield from map(strengths.pruned, _halfway_between(sorted(ranked if is_bound else ranked[:2]), tried))
 
 
-def _halfway_between(speedups: list[float], tried: Collection[float]) -> list[float]:
+def _halfway_between(speedups: list[float], tried: list[float]) -> list[float]:
     halfway = (math.sqrt(gentler * stronger) for gentler, stronger in pairwise(speedups))
     return [each for each in halfway if is_worth_trying(each, tried)]
 

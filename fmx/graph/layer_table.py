@@ -54,7 +54,10 @@ def rows_per_picture(value: ir.Value) -> int:
         return rows_per_picture(next((each for each in graphs.operands(node) if each.producer()), graphs.operand(node)))
     if node is None or not graphs.is_op(node, "Reshape") or not all(graphs.sizes(value)):
         return 1
-    return max(1, math.prod(graphs.sizes(graphs.operand(node))) // math.prod(graphs.sizes(value)))
+    source = graphs.operand(node)
+    if (mover := source.producer()) and graphs.is_op(mover, "Transpose"):  # it may have put the pictures second
+        source = graphs.operand(mover)
+    return max(1, math.prod(graphs.sizes(source)) // math.prod(graphs.sizes(value)))
 
 
 def _is_float(value: ir.Value) -> bool:

@@ -1,6 +1,6 @@
 """Writing a transformer's blocks with as little copying as they need and, if asked, with fewer and fewer tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ _SHARPNESS = 200.0  # of the softmax by which a token picks the likest survivor;
 _MOST_CLASS_TOKENS = 8  # with any registers
 
 
-def lean(model: ir.Model) -> ir.Model:
+def lean(model: ir.Model, tokens_first: bool = False) -> ir.Model:
     """Return a copy that gives the same logits. Raises Decline where the blocks are not of the usual kind."""
-    result = with_merged_tokens(model, {})
+    result = with_merged_tokens(model, {}, tokens_first)
     noise = np.random.default_rng(0).normal(size=(2, *graphs.sizes(model.graph.inputs[0]))).astype(np.float32)
     (expected,), (actual,) = (Probe(each, list(each.graph.outputs))(noise).values() for each in (model, result))
     if not np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max():
@@ -26,12 +26,15 @@ def lean(model: ir.Model) -> ir.Model:
     return result
 
 
-def with_merged_tokens(model: ir.Model, shares: Mapping[float, float]) -> ir.Model:
-    """`shares` says at which share of the depth to merge, and what share of the patches is then left."""
+def with_merged_tokens(model: ir.Model, shares: Mapping[float, float], tokens_first: bool = False) -> ir.Model:
+    """`shares` says at which share of the depth to merge, and what share of the patches is then left.
+
+    With `tokens_first`, attention has its tokens before its pictures: ONNX Runtime then reads each head in place.
+    """
     model = model.clone()
     encoder = read_encoder(model)
     readers, depth = list(encoder.end.uses()), len(encoder.blocks)
-    tokens = _Tokens(encoder.start, readers[0].node, _leading_tokens(model, encoder.start))
+    tokens = _Tokens(encoder.start, readers[0].node, _leading_tokens(model, encoder.start), tokens_first)
     counts = {int(place * depth): max(1, round(share * tokens.patches)) for place, share in shares.items()}
     for number, (attention, perceptron) in enumerate(encoder.blocks):
         is_last = number == depth - 1
@@ -65,8 +68,8 @@ def _is_first_token_alone(tokens: ir.Value) -> bool:
 class _Tokens:
     """The residual stream, as the new nodes leave it."""
 
-    def __init__(self, start: ir.Value, before: ir.Node, leading: int) -> None:
-        self.value, self._before, self._leading = start, before, leading
+    def __init__(self, start: ir.Value, before: ir.Node, leading: int, tokens_first: bool) -> None:
+        self.value, self._before, self._leading, self._tokens_first = start, before, leading, tokens_first
         self._count, self._channels = graphs.sizes(start)
         self._sizes: ir.Value | None = None  # how many patches each token stands for, as a column
         self._log_sizes: ir.Value | None = None
@@ -80,22 +83,28 @@ class _Tokens:
         """Return the attention's weights."""
         self._name = graphs.name_of(block.norm)
         normalised = self._normalised(block.norm, self.value)
-        rows = asking = self._reshaped(normalised, -1, self._channels)
+        ordered = self._add("Transpose", normalised, perm=(1, 0, 2)) if self._tokens_first else normalised
+        rows = asking = self._reshaped(ordered, -1, self._channels)
         heard = self._count
 
-        def by_head(layer: Linear, source: ir.Value, count: int, name: str, order: Sequence[int]) -> ir.Value:
-            shape = -1, count, block.heads, len(layer.weight) // block.heads
-            return self._add("Transpose", self._reshaped(self._linear(layer, source, name), *shape), perm=order)
+        def by_head(layer: Linear, source: ir.Value, count: int, name: str, tokens_last: bool = False) -> ir.Value:
+            pictures, tokens, heads, depth = (1, 0, 2, 3) if self._tokens_first else (0, 1, 2, 3)
+            shape = (count, -1) if self._tokens_first else (-1, count)
+            split = self._reshaped(
+                self._linear(layer, source, name), *shape, block.heads, len(layer.weight) // block.heads
+            )
+            order = (pictures, heads, depth, tokens) if tokens_last else (pictures, heads, tokens, depth)
+            return self._add("Transpose", split, perm=order)
 
         if first_only:
             asking = self._reshaped(self._slice(normalised, 0, 1), -1, self._channels)
             self.value, self._count = self._slice(self.value, 0, 1), 1
-        query = by_head(block.query, asking, self._count, "query", (0, 2, 1, 3))
-        scores = self._add("MatMul", query, by_head(block.key, rows, heard, "key", (0, 2, 3, 1)))
+        query = by_head(block.query, asking, self._count, "query")
+        scores = self._add("MatMul", query, by_head(block.key, rows, heard, "key", tokens_last=True))
         if self._log_sizes:  # a token counts for as many as it stands for
             scores = self._add("Add", scores, self._log_sizes)
         weights = self._add("Softmax", scores, axis=-1)
-        mixed = self._add("MatMul", weights, by_head(block.value, rows, heard, "value", (0, 2, 1, 3)))
+        mixed = self._add("MatMul", weights, by_head(block.value, rows, heard, "value"))
         mixed = self._reshaped(self._add("Transpose", mixed, perm=(0, 2, 1, 3)), -1, len(block.value.weight))
         self._join(self._linear(block.output, mixed, "output"))
         return weights

@@ -28,7 +28,7 @@ def lean_attention(bench: Workbench, draft: Draft) -> Proposals:
     if not has_attention(draft.graph):
         return draft
     try:
-        rewritten = draft.changed(lean(draft.graph), _LEAN)
+        rewritten = draft.changed(lean(draft.graph, _tokens_first(bench)), _LEAN)
     except Decline as reason:
         log.info(f"leaving the transformer's blocks as they are: {reason}")
         return draft
@@ -44,7 +44,8 @@ def merged_tokens(bench: Workbench, draft: Draft) -> Proposals:
     assert plain is not None
     for scale, schedule in _SCHEDULES:
         try:
-            graph = with_merged_tokens(plain if scale == 1 else shrunk(plain, scaled_size(plain, scale)), schedule)
+            sized = plain if scale == 1 else shrunk(plain, scaled_size(plain, scale))
+            graph = with_merged_tokens(sized, schedule, _tokens_first(bench))
         except Decline:
             break
         share = f"{total_flops(graph) / total_flops(plain):.0%}"
@@ -53,3 +54,8 @@ def merged_tokens(bench: Workbench, draft: Draft) -> Proposals:
         drafts.append(finished(bench, draft.changed(graph, step, name=f"{size}tokens merged to {share}")))
         yield drafts[-1].candidate
     return most_promising(bench, drafts, AFTER_PRUNING)
+
+
+def _tokens_first(bench: Workbench) -> bool:
+    """OpenVINO's own kernel for attention wants the pictures first."""
+    return bench.card.target != "openvino"

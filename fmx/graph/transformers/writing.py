@@ -13,6 +13,7 @@ from fmx.graph.transformers.reading import Attention, Linear, Perceptron, read_e
 
 _TOLERANCE = 1e-3  # of the largest logit
 _SHARPNESS = 200.0  # of the softmax by which a token picks the likest survivor; likeness runs from -1 to 1
+_LEAST_SHARE = 1e-15  # that softmax gives denormal numbers, which Intel's processors are very slow to multiply
 _MOST_CLASS_TOKENS = 8  # with any registers
 
 
@@ -136,6 +137,7 @@ class _Tokens:
         self._before.prepend(best)
         survivors = add("GatherND", likeness, best.outputs[1], batch_dims=1)
         members = add("Softmax", add("Mul", survivors, np.float32(_SHARPNESS)), axis=1)
+        members = add("Add", members, np.float32(_LEAST_SHARE))
         if self._sizes:
             members = add("Mul", members, self._reshaped(self._sizes, 0, 1, -1))
         self._sizes = add("ReduceSum", members, np.array([2]))

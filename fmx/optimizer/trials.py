@@ -125,19 +125,14 @@ class Trials:
 
     def time(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
         """A file of two stages takes as long as its pictures are hard, so it is timed on real ones."""
-        runs: dict[Candidate, Callable[[], object]] = {}
-        for each in candidates:
-            run, card = open_session(each.file, self._device_of(each), self.threads).run, each.file.card
-            if card and card.second_stage and card.second_stage.share < 1 and card.preprocessing:
-                runs[each] = _Rounds(run, self.splits.timing.select(slice(_TIMED_PICTURES)).tensor(card.preprocessing))
-            else:
-                runs[each] = partial(run, random_batch(each.file, 1))
-        rounds = {each: run for each, run in runs.items() if isinstance(run, _Rounds)}
-        turn_seconds = _PICTURES_TURN_SECONDS if rounds else _TURN_SECONDS
-        timings = take_turns(runs, seconds, turn_seconds=turn_seconds, settle_seconds=_SETTLE_SECONDS)
-        if not rounds:
-            return paired_ms(timings)
-        return {each: rounds[each].mean_ms if each in rounds else timings[each].typical_ms for each in candidates}
+        runs = {each: open_session(each.file, self._device_of(each), self.threads).run for each in candidates}
+        if not any(map(_depends_on_the_picture, candidates)):
+            calls = {each: partial(run, random_batch(each.file, 1)) for each, run in runs.items()}
+            return paired_ms(take_turns(calls, seconds, turn_seconds=_TURN_SECONDS, settle_seconds=_SETTLE_SECONDS))
+        pictures = self.splits.timing.select(slice(_TIMED_PICTURES))
+        rounds = {each: _Rounds(run, each.file, pictures) for each, run in runs.items()}
+        take_turns(rounds, seconds, turn_seconds=_PICTURES_TURN_SECONDS, settle_seconds=_SETTLE_SECONDS)
+        return {each: one.mean_ms for each, one in rounds.items()}
 
     def _confirming_say(self, candidate: Candidate) -> float | np.ndarray:
         if stages := candidate.stages:
@@ -153,12 +148,18 @@ class Trials:
         return "cpu" if candidate is self.original and self.device == "openvino" else self.device
 
 
+def _depends_on_the_picture(candidate: Candidate) -> bool:
+    card = candidate.file.card
+    return bool(card and card.second_stage and card.second_stage.share < 1)
+
+
 class _Rounds:
     """Each call runs the next picture. Its time is kept apart, so that every picture counts once in the mean."""
 
-    def __init__(self, run: Callable[[np.ndarray], np.ndarray], pictures: np.ndarray) -> None:
-        self._run, self._seconds = run, [list[float]() for _ in pictures]
-        self._next = cycle(zip(pictures[:, None], self._seconds, strict=True))
+    def __init__(self, run: Callable[[np.ndarray], np.ndarray], file: ModelFile, pictures: Dataset) -> None:
+        assert file.card is not None and file.card.preprocessing is not None
+        self._run, self._seconds = run, [list[float]() for _ in range(len(pictures))]
+        self._next = cycle(zip(pictures.tensor(file.card.preprocessing)[:, None], self._seconds, strict=True))
 
     def __call__(self) -> None:
         picture, seconds = next(self._next)

@@ -13,6 +13,7 @@ from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
 from fmx.optimizer.techniques.precision.calibration import WIDEST_COVARIANCE, observe
 from fmx.optimizer.techniques.precision.equalization import equalized
 from fmx.optimizer.techniques.precision.int8 import by_sensitivity, quantize
+from fmx.optimizer.techniques.precision.stem import with_quickest_stem
 from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
 
 _FOR_INT8_KERNELS = (pool_as_convolution.rewrite, pointwise_as_linear.rewrite)
@@ -31,17 +32,18 @@ class Quantizer:
     def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False, hasty: bool = False) -> None:
         """`hasty` is for a network whose other errors far outweigh those of rounding."""
         step, widest = (2, _HASTY_WIDTH) if hasty else (1, WIDEST_COVARIANCE)
-        self._graph, self._target = balanced(bench, graph, step), bench.card.target
+        self._graph, self._target, self._threads = balanced(bench, graph, step), bench.card.target, bench.trials.threads
         rewrites = (*(MERGE_BRANCHES if merge else ()), *stem_passes(bench), *_FOR_INT8_KERNELS)
         self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
-        self._activations = observe(self._graph, bench.range_batches[::step], bench.trials.threads, widest)
+        self._activations = observe(self._graph, bench.range_batches[::step], self._threads, widest)
 
     def quantized(self, settings: Int8Settings) -> tuple[ir.Model, list[str]]:
         """Return the graph, and the steps for its card."""
         ranked = by_sensitivity(self._graph, self._activations, settings.method)
         in_float = ranked[: math.ceil(settings.float_share * len(ranked))]
         step = f"int8 ({settings.method}{''.join(f', {layer} in float' for layer in in_float)})"
-        return quantize(self._graph, self._activations, settings.method, in_float, self._target), [*self._steps, step]
+        graph = quantize(self._graph, self._activations, settings.method, in_float, self._target)
+        return with_quickest_stem(graph, self._threads) if self._target == "cpu" else graph, [*self._steps, step]
 
 
 def stem_passes(bench: Workbench) -> tuple[Rewrite, ...]:

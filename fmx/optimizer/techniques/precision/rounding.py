@@ -10,12 +10,13 @@ def round_weights(weight: np.ndarray, levels: int, covariance: np.ndarray | None
     """Snap each output channel to `levels` steps either side of zero.
 
     Given the covariance of the input channels, they are rounded one at a time, liveliest first, and those still to
-    come make up for each one's error, as in GPTQ. The largest weight stays, so a quantizer finds the same grid.
+    come make up for each one's error, as in GPTQ. The largest weight stays, so a quantizer finds the same grid;
+    so do zeros, which `wide_stem` leaves out.
     """
     kernels = weight.reshape(*weight.shape[:2], -1)
     peak = np.maximum(np.abs(kernels).max(axis=(1, 2), keepdims=True), 1e-20)
     exact = np.ascontiguousarray((kernels / peak * levels).transpose(1, 0, 2))  # inputs, outputs, taps
-    is_peak = np.abs(exact) == levels
+    stays = (np.abs(exact) == levels) | (exact == 0)
     if covariance is None:
         rounded = _round_kernels(exact, levels)
     else:
@@ -27,7 +28,7 @@ def round_weights(weight: np.ndarray, levels: int, covariance: np.ndarray | None
             wanted[block] += (stand_ins[:start, block].T @ errors[:start]).reshape(-1, *exact.shape[1:])
             for at, channel in enumerate(order[block], start):
                 target = wanted[at] + (stand_ins[start:at, at] @ errors[start:at]).reshape(exact.shape[1:])
-                rounded[channel] = np.where(is_peak[channel], exact[channel], _round_kernels(target, levels))
+                rounded[channel] = np.where(stays[channel], exact[channel], _round_kernels(target, levels))
                 errors[at] = (target - rounded[channel]).ravel()
     return (rounded.transpose(1, 0, 2) * peak / levels).reshape(weight.shape).astype(np.float32)
 

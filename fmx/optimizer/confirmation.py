@@ -3,6 +3,9 @@
 Trying candidates until one passes would pile up lucky passes. So their order is fixed beforehand, from the safest to
 the fastest, and the first that fails ends the climb. Only pairs without the stage that may have been at fault
 then go on: those with another first stage than a pair that failed, and those with a safer second.
+
+A rounding that was forecast far inside the budget fails by the luck of a few toss-ups, which another does not share.
+So other such roundings go on too, with their pairs.
 """
 
 from collections.abc import Callable
@@ -12,11 +15,11 @@ from typing import NamedTuple
 
 from fmx.optimizer.budget import Loss
 from fmx.optimizer.candidates import Candidate
-from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Workbench
 
 _EQUALLY_FAST = 1.02
 _LEAST_PAIRS_GAIN = 1.1  # over its second stage; less could be noise, and costs the slowest picture more
+_FAR_INSIDE = 0.5  # of the budget
 MORE_PICTURES = 4  # times as many, in the advice
 
 
@@ -72,17 +75,23 @@ def _ascend(candidates: list[Candidate], bench: Workbench, objection: Callable[[
             break
         failed.append(rung)
         verdicts[rung] = reason
-        remaining = [each for each in remaining if _escapes_the_fault(each, rung, trials)]
+        remaining = [each for each in remaining if _escapes_the_fault(each, rung, bench)]
     return _Ascent(chosen, failed, verdicts | {chosen: "chosen"})
 
 
-def _escapes_the_fault(pair: Candidate, failed: Candidate, trials: Trials) -> bool:
-    if pair.stages is None:
-        return False
-    if failed.stages and pair.stages.first is not failed.stages.first:
+def _escapes_the_fault(other: Candidate, failed: Candidate, bench: Workbench) -> bool:
+    last, suspect, risk = other.last_stage, failed.last_stage, bench.trials.risk
+    if last is not failed and all(_is_near_rounding(each, bench) for each in (failed, last)):
         return True
-    second, suspect = pair.last_stage, failed.last_stage
-    return second is not suspect and trials.risk(second) <= trials.risk(suspect)
+    if other.stages is None:
+        return False
+    if failed.stages and other.stages.first is not failed.stages.first:
+        return True
+    return last is not suspect and risk(last) <= risk(suspect)
+
+
+def _is_near_rounding(candidate: Candidate, bench: Workbench) -> bool:
+    return candidate.departure == "rounded" and bench.trials.risk(candidate) <= _FAR_INSIDE * bench.budget
 
 
 def _forecast_objection(forecast: float, budget: float) -> str | None:

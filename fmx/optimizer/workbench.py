@@ -106,6 +106,10 @@ class Workbench:
     def confirmation(self, candidate: Candidate) -> Loss:
         return dataclasses.replace(self.trials.loss(candidate, "confirmation"), forecast=self.trials.risk(candidate))
 
+    def is_sound(self, candidate: Candidate) -> bool:
+        """A second stage that the confirmation will refuse takes its pairs with it."""
+        return all(self.confirmation(each).charge <= self.budget for each in (candidate.last_stage, candidate))
+
     def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])
         return self.trials.ms(candidate) * times < self.trials.ms(rival)

@@ -10,9 +10,12 @@ import transformers
 import fmx
 from fmx.graph import graphs
 from fmx.graph.layer_table import total_flops
+from fmx.graph.packing import pack
+from fmx.graph.probe import Probe
 from fmx.graph.trainable import TrainableGraph
 from fmx.graph.transformers.writing import lean, with_merged_tokens
 from fmx.optimizer.standard_form import standardised
+from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests.helpers import run
 
@@ -42,11 +45,29 @@ def test_lean_blocks_give_the_same_logits_and_end_on_the_class_token_alone(libra
     assert [graphs.sizes(node.outputs[0]) for node in lean(model).graph if node.op_type == "Softmax"][-1] == (2, 1, 17)
 
 
-def test_merging_tokens_that_are_alike_changes_little_and_can_be_trained():
+def test_with_tokens_first_the_heads_are_read_in_place():
+    model = exported(NETWORKS["timm"]())
+    rewritten, file = lean(model, tokens_first=True), ModelFile.read("m.onnx")
+    np.testing.assert_allclose(run(rewritten, X.numpy())[0], run(model, X.numpy())[0], atol=1e-4)
+    assert total_flops(rewritten) == total_flops(lean(model))
+    kinds = [each.kind for each in open_session(pack(rewritten, file.card, file.path), "cpu").kernels(X.numpy())]
+    assert kinds.count("FusedMatMul") == 4
+
+
+def test_merging_tokens_multiplies_no_denormal_numbers():
+    merged = with_merged_tokens(exported(NETWORKS["timm"]()), {0: 0.5})
+    factors = [node.inputs[0] for node in merged.graph if "merge/MatMul" in node.name]
+    smallest = [np.abs(each).min() for each in Probe(merged, factors)(X.numpy() - 0.5).values()]
+    assert len(smallest) == 2 and min(smallest) > 1e-20
+
+
+@pytest.mark.parametrize("tokens_first", [False, True])
+def test_merging_tokens_that_are_alike_changes_little_and_can_be_trained(tokens_first):
     network = NETWORKS["timm"]()
     network.pos_embed = None
     model = exported(network)
-    merged, halves = with_merged_tokens(model, {0: 0.25}), X[:, :, :8, :16].repeat(1, 1, 4, 2)  # two kinds of patch
+    merged = with_merged_tokens(model, {0: 0.25}, tokens_first)
+    halves = X[:, :, :8, :16].repeat(1, 1, 4, 2)  # two kinds of patch
     np.testing.assert_allclose(run(merged, halves.numpy())[0], run(model, halves.numpy())[0], atol=0.01)
     assert total_flops(merged) < 0.85 * total_flops(lean(model))
     trainable = TrainableGraph(merged)

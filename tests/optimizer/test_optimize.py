@@ -1,7 +1,6 @@
 """The search's decisions, on pictures that are drawn afresh for each purpose."""
 
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
 from tests.helpers import COLOURS, colour_folders, colour_graph, noisy_sample, save_idx
-from tests.optimizer.searching import biased, loss
+from tests.optimizer.searching import biased, loss, make_unlucky
 
 REAL_CLOCK = Trials.time
 
@@ -67,10 +66,12 @@ def test_two_stages_keep_the_budget_where_the_first_alone_would_not(shapes_model
 def test_two_stages_are_timed_on_real_pictures(shapes_files, shapes_data, monkeypatch):
     one, two = (Candidate(form, ModelFile.read(shapes_files[form]), "fitted") for form in ("int8", "two stages"))
     pictures = open_dataset(shapes_data, "train").select(slice(4))
-    clock = cycle([0.001, 0.001, 0.001, 0.005])
-    monkeypatch.setattr("fmx.optimizer.trials.timeit", lambda call, number: next(clock))
+    hard = pictures.tensor(two.file.card.preprocessing)[3:]
+    monkeypatch.setattr(
+        "fmx.optimizer.trials.timeit", lambda call, number: 0.001 + 0.004 * (call.args[0] == hard).all()
+    )
     times = REAL_CLOCK(Trials(one, Splits(*[pictures] * 4, True), "cpu", True, 1), [one, two], 0.2)
-    assert times[two] == pytest.approx(2) and times[one] > 0
+    assert times[two] == times[one] == pytest.approx(2)
 
 
 def test_the_climb_ends_at_the_first_failure_and_gives_each_reason(shapes_model, data, clock, monkeypatch):
@@ -81,6 +82,29 @@ def test_the_climb_ends_at_the_first_failure_and_gives_each_reason(shapes_model,
     assert [verdicts[name].split()[0] for name in shifts] == ["chosen", "a", "forecast", "riskier"]
     with pytest.raises(fmx.FmxError, match="answers in 4 ms"):
         fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=4)
+
+
+@pytest.mark.parametrize(
+    ("departure", "forecast", "chosen"),
+    [("rounded", 0.2, "sibling"), ("rounded", 0.3, "FP32"), ("fitted", 0.2, "FP32")],
+)
+def test_only_a_rounding_far_inside_the_budget_outlives_an_unlucky_one(
+    shapes_model, data, clock, monkeypatch, departure, forecast, chosen
+):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("unlucky", 0, departure), biased("sibling", 0, departure)])
+    clock(lambda file: 3 if file.card.steps[-1] in ("unlucky", "sibling") else 10)
+    monkeypatch.setattr(Trials, "risk", lambda _, each: {"unlucky": 0.1, "sibling": forecast}.get(each.name, 0))
+    make_unlucky(monkeypatch, "unlucky")
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name == chosen
+
+
+def test_pairs_are_built_on_the_rounding_that_the_confirmation_takes(shapes_model, data, clock, monkeypatch):
+    singles = [biased("unlucky", 0, "rounded"), biased("sibling", 0.001, "rounded"), biased("first", 2.5)]
+    monkeypatch.setitem(TECHNIQUES, "cpu", [*singles, two_stages.plans])
+    times = {"unlucky": 4, "sibling": 4.1, "first": 1}
+    clock(lambda file: 5.2 if file.card.second_stage else times.get(file.card.steps[-1], 10))
+    make_unlucky(monkeypatch, "unlucky")
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: first; then sibling")
 
 
 def test_a_second_stage_that_fails_hides_no_pair_with_a_safer_one(shapes_model, data, clock, monkeypatch):

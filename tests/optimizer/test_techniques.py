@@ -10,9 +10,15 @@ from torch import nn
 
 import fmx
 from fmx.optimizer.search import TECHNIQUES
-from fmx.optimizer.techniques import training, two_stages
+from fmx.optimizer.techniques import quantization, training, two_stages
 from fmx.optimizer.techniques.early_exit import answer_midway, end_early
-from fmx.optimizer.techniques.pruning.strengths import _best_to_train, _harmless_speedup, _while_it_pays, prune
+from fmx.optimizer.techniques.pruning.strengths import (
+    Strengths,
+    _best_to_train,
+    _harmless_speedup,
+    _while_it_pays,
+    prune,
+)
 from fmx.optimizer.techniques.pruning.trimming import make_room
 from fmx.optimizer.techniques.refitting import finished
 from fmx.optimizer.techniques.resolution import smaller_sizes
@@ -21,7 +27,7 @@ from fmx.optimizer.workbench import Workbench
 from fmx.runtime.model_file import ModelFile
 from tests import shapes
 from tests.helpers import arithmetic
-from tests.optimizer.searching import biased, loss
+from tests.optimizer.searching import biased, loss, make_unlucky
 
 
 def test_a_cut_network_gets_its_last_layer_refitted(shapes_model, data, monkeypatch):
@@ -203,6 +209,28 @@ def test_nothing_is_trimmed_where_two_stages_fit_as_they_are(shapes_model, data,
     bound = 2 * arithmetic(ModelFile.read(shapes_model[1]))
     result = fmx.optimize(shapes_model[1], data, "o.onnx", max_drop=1, max_latency=bound)
     assert result.card.second_stage and not any("pruned" in each.name for each in result.candidates)
+
+
+def test_int8_is_rounded_another_way_if_the_confirmation_refuses_the_first(shapes_model, data, monkeypatch):
+    monkeypatch.setitem(TECHNIQUES, "cpu", [quantization.int8])
+    monkeypatch.setattr(Trials, "risk", lambda *_: 0.0)
+    monkeypatch.setattr(Trials, "ms", lambda _, each: 3 if "INT8" in each.name else 10)
+    assert len(fmx.optimize(shapes_model[1], data, "o.onnx").candidates) == 3
+    make_unlucky(monkeypatch, "light clipping")
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name == "INT8, least squares"
+
+
+def test_a_strength_that_cuts_the_same_channels_is_not_new(shapes_model, data, monkeypatch):
+    def note(bench, draft):
+        strengths = Strengths(bench, draft, slightly=True)
+        yield strengths.pruned(1.1)
+        seen.extend(map(strengths.is_new, (1.1001, strengths.greatest)))
+        return draft
+
+    seen = []
+    monkeypatch.setitem(TECHNIQUES, "cpu", [note])
+    fmx.optimize(shapes_model[1], data, "o.onnx")
+    assert seen == [False, True]
 
 
 def test_training_wins_back_what_was_cut(shapes_model, data, monkeypatch):

@@ -51,7 +51,7 @@ def answer_midway(bench: Workbench, draft: Draft) -> Proposals:
             break
         yield start
         yield from (proposed := joined(bench, start, whole))
-        if _is_sound(bench, proposed[0]):
+        if bench.is_sound(proposed[0]):
             break
     return draft
 
@@ -65,19 +65,14 @@ def _ever_safer(bench: Workbench, draft: Draft) -> Iterator[Candidate]:
 
     ceiling = _FAITHFUL_SHARE * bench.budget
     for whole in sorted((each for each in draft.earlier if not each.stages), key=cost):
-        if bench.forecast(whole) < ceiling and _is_sound(bench, whole):
+        if bench.forecast(whole) < ceiling and bench.is_sound(whole):
             ceiling = bench.forecast(whole)
             yield whole
 
 
 def _is_outdone(bench: Workbench, draft: Draft, whole: Candidate) -> bool:
     quicker = (each for each in draft.earlier if bench.trials.ms(each) < _MIDWAY_AT_BEST * bench.trials.ms(whole))
-    return any(bench.would_do(each) and _is_sound(bench, each) for each in quicker)
-
-
-def _is_sound(bench: Workbench, candidate: Candidate) -> bool:
-    """A second stage that the confirmation will refuse takes its pairs with it."""
-    return all(bench.confirmation(each).charge <= bench.budget for each in (candidate.last_stage, candidate))
+    return any(bench.would_do(each) and bench.is_sound(each) for each in quicker)
 
 
 def _start_of(bench: Workbench, draft: Draft, whole: Candidate) -> Candidate | None:

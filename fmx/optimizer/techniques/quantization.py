@@ -69,7 +69,7 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
     for method in methods():
         tried.append(_built(bench, draft, quantizer, Int8Settings(method)))
         yield tried[-1].candidate
-        if trials.risk(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget:
+        if trials.risk(tried[-1].candidate) <= _NEGLIGIBLE * bench.budget and bench.is_sound(tried[-1].candidate):
             break
         if not bench.is_faster(tried[0].candidate, draft.candidate, _gain_to_repay(bench, tried[0].candidate)):
             return draft

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 import numpy as np
 from msgspec import structs
@@ -37,6 +38,7 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     pairs = [(plan.stages.first, plan.stages.second) for plan in hopeful if plan.stages]
     fitting = 0
     for _ in range(_MOST_PAIRS):
+        pairs = list(dropwhile(lambda pair: not bench.is_sound(pair[1]), pairs))
         if not pairs or fitting == _FIRST_STAGES:
             break
         first, second = pairs[0]
@@ -45,7 +47,8 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
             pairs = [(start, end) for start, end in pairs if end is not second or trials.ms(start) < trials.ms(first)]
             continue
         if not fitting:
-            safest = min([second, *_second_stages(bench, first, singles, bench.latency_bound)], key=trials.risk)
+            seconds = [second, *_second_stages(bench, first, singles, bench.latency_bound)]
+            safest = next(filter(bench.is_sound, sorted(seconds, key=trials.risk)))
             if safest is not second:
                 yield from joined(bench, first, safest)
         pairs, fitting = [(start, end) for start, end in pairs if start is not first], fitting + 1

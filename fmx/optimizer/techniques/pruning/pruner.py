@@ -65,6 +65,9 @@ class Pruner:
     def greatest_speedup(self) -> float:
         return self._ranking(frozenset()).greatest_speedup
 
+    def rounded_up(self, speedup: float) -> float:
+        return self._ranking(frozenset()).rounded_up(speedup)
+
     def prune(self, speedup: float) -> ir.Model:
         """Channels and pools give that speedup. Kernels give what more they can at a like price."""
         unthinned = self._ranking(frozenset())

@@ -145,9 +145,13 @@ class Ranking:
         speedup = min(speedup, self.greatest_speedup)
         return (self.loss_at(speedup * (1 + _NEARBY)) - self.loss_at(speedup / (1 + _NEARBY))) / (2 * _NEARBY)
 
+    def rounded_up(self, speedup: float) -> float:
+        """Channels go in whole blocks, and one block can be a tenth of the time."""
+        return next((each for each in self._speedups if each >= speedup), self.greatest_speedup)
+
     def keep_for(self, speedup: float) -> Kept:
         """Return the channels to keep for this estimated speedup."""
-        counts = self._steps[next((step for step, each in enumerate(self._speedups) if each >= speedup), -1)]
+        counts = self._steps[self._speedups.index(self.rounded_up(speedup))]
         return {
             group: np.setdiff1d(np.arange(width), removed[: width - count])
             for group, width, count, removed in zip(self._groups, self._widths, counts, self._removed, strict=True)

@@ -60,6 +60,10 @@ class Strengths:
         self.drafts = {1.0: draft}  # by speedup
         self._slightly = slightly
 
+    def is_new(self, speedup: float) -> bool:
+        """Say whether that would cut other channels than a strength that was built already."""
+        return self._pruner.rounded_up(speedup) not in map(self._pruner.rounded_up, self.drafts)
+
     def pruned(self, speedup: float) -> Candidate:
         draft, graph = self.drafts[1], self._pruner.prune(speedup)
         share = f"{total_flops(graph) / total_flops(draft.graph):.1%}"

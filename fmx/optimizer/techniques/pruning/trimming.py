@@ -34,7 +34,7 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
     risks: dict[float, float] = {}  # what trimming adds, by speedup
     speedup = min(WORTHWHILE * trials.ms(whole.candidate) / room, TRIMMING_SPEEDUP, strengths.greatest)
     for _ in range(_TRIES):
-        if not is_worth_trying(speedup, risks):
+        if not (is_worth_trying(speedup, risks) and strengths.is_new(speedup)):
             break
         yield (trimmed := strengths.pruned(speedup))
         trials.retime([trimmed], _TIMING_SECONDS, beside=trials.original)

@@ -102,6 +102,5 @@ def _by_run(kernel: np.ndarray, run: int, step: int, lead: int) -> np.ndarray:
     copies = np.zeros((len(starts), outputs, colours, height, runs * run), kernel.dtype)
     for copy, start in zip(copies, starts, strict=True):
         copy[..., start : start + width] = kernel
-    return (
-        copies.reshape(-1, colours, height, runs, run).transpose(0, 1, 4, 2, 3).reshape(-1, colours * run, height, runs)
-    )
+    split = copies.reshape(-1, colours, height, runs, run)
+    return split.transpose(0, 1, 4, 2, 3).reshape(-1, colours * run, height, runs)

@@ -44,11 +44,13 @@ def test_it_gives_the_same_bytes_from_no_more_rows_than_the_layer_had(colours, k
     assert graphs.attribute(stem, "kernel_shape")[0] == kernel
 
 
-def test_it_runs_in_int8_with_one_regrouping(small):
+def test_it_runs_in_int8_with_one_regrouping_and_on_openvino_too(small):
     model, batch = quantized(3, 3, 2, [1] * 4)
     file = pack(widened(model, 4), replace(small[1].card, labels=tuple("abcd"), preprocessing=None), "m.onnx")
     kinds = [each.kind for each in open_session(file, "cpu").kernels(batch) if each.kind != "Reshape"]
     assert kinds[:4] == ["QuantizeLinear", "Transpose", "QLinearConv", "QLinearConv"]
+    expected = run(model, batch)[0]
+    np.testing.assert_allclose(open_session(file, "openvino").run(batch), expected, atol=0.02 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("change", [{"width": 20}, {"pads": [0] * 4}, {"stem_in_float": True}])

@@ -151,7 +151,7 @@ def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data,
         steps = " ".join(file.card.steps)
         if file.card.second_stage:
             return 10.1
-        return 2 if "tiny" in steps else 5 if "end early" in steps else 8 if "quicker" in steps else 10
+        return 2.5 if "tiny" in steps else 5 if "end early" in steps else 8 if "quicker" in steps else 10
 
     clock(milliseconds)
     loss_of, risk_of, risks = Trials.loss, Trials.risk, {"tiny": 1, "quicker": 0.001}

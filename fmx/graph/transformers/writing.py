@@ -91,9 +91,8 @@ class _Tokens:
         def by_head(layer: Linear, source: ir.Value, count: int, name: str, tokens_last: bool = False) -> ir.Value:
             pictures, tokens, heads, depth = (1, 0, 2, 3) if self._tokens_first else (0, 1, 2, 3)
             shape = (count, -1) if self._tokens_first else (-1, count)
-            split = self._reshaped(
-                self._linear(layer, source, name), *shape, block.heads, len(layer.weight) // block.heads
-            )
+            product = self._linear(layer, source, name)
+            split = self._reshaped(product, *shape, block.heads, len(layer.weight) // block.heads)
             order = (pictures, heads, depth, tokens) if tokens_last else (pictures, heads, tokens, depth)
             return self._add("Transpose", split, perm=order)
 

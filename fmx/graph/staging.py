@@ -8,6 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from fmx.graph import graphs
 from fmx.graph.appending import Appender
+from fmx.runtime.model_file import CLOSE_CALLS
 from fmx.runtime.scoring import Scoring
 from fmx.runtime.stages import MARGIN_NAME, SECOND_STAGE
 
@@ -36,7 +37,7 @@ def staged(
     is_needed = add("Less", add("ReduceMin", leads, keepdims=0), limit)
 
     careful = ir.Graph([], [], nodes=[], name="second stage")
-    inside = Appender(careful, "gate/close ")
+    inside = Appender(careful, CLOSE_CALLS)
     is_close = inside("Less", leads, limit)
     if whole_batch:
         careful.outputs.append(inside("Where", is_close, _move(later, careful, taken), quick))

@@ -19,6 +19,7 @@ DEFAULT_MODEL = ARTIFACTS / "model.onnx"
 EDGE_MODEL = Path(__file__).parent / "bundled" / "edge.onnx"
 LAYERS_KEY, BLOCKS_KEY = "fmx.layers", "fmx.blocks"
 UNKNOWN = "unknown"  # the output of a calibrated file that is above 0 for a picture unlike its own
+CLOSE_CALLS = "gate/close "  # the prefix of the nodes that pick them for a second stage
 
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8")
 ACTIVATIONS: dict[str, Activation] = {"Softmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}

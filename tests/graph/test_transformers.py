@@ -12,11 +12,15 @@ from fmx.graph import graphs
 from fmx.graph.layer_table import total_flops
 from fmx.graph.packing import pack
 from fmx.graph.probe import Probe
+from fmx.graph.staging import staged
 from fmx.graph.trainable import TrainableGraph
 from fmx.graph.transformers.writing import lean, with_merged_tokens
 from fmx.optimizer.standard_form import standardised
+from fmx.optimizer.techniques.precision.calibration import observe
+from fmx.optimizer.techniques.precision.int8 import quantize
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
+from fmx.runtime.scoring import Scoring
 from tests.helpers import run
 
 X = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -74,3 +78,11 @@ def test_merging_tokens_that_are_alike_changes_little_and_can_be_trained(tokens_
     np.testing.assert_allclose(trainable(X).detach(), run(merged, X.numpy())[0], atol=1e-3)
     trainable(X).square().sum().backward()
     assert trainable.layers[0].weight.grad.abs().sum() > 0
+
+
+def test_an_int8_second_stage_gives_on_openvino_what_it_gives_alone():
+    model, file = lean(exported(NETWORKS["timm"]())), ModelFile.read("m.onnx")
+    second = quantize(model, observe(model, [X.numpy()], 1), "min-max")
+    forms = (pack(each, file.card, file.path) for each in (second, staged(model, second, 1e9, Scoring())))
+    alone, joined = (open_session(each, "openvino", exact=True).run(X.numpy()) for each in forms)
+    np.testing.assert_allclose(joined, alone, atol=1e-4)

@@ -13,6 +13,7 @@ import numpy as np
 from fmx.core.errors import ModelError
 from fmx.core.extras import install_line
 from fmx.runtime.engines.session import DeviceError, Kernel, Session
+from fmx.runtime.model_file import CLOSE_CALLS
 
 PROVIDER = "OpenVINO"
 
@@ -76,10 +77,25 @@ class OpenVinoSession(Session):
             settings["INFERENCE_PRECISION_HINT"] = "f32"
         try:
             network = core.read_model(model.content)
+            if size == 1:
+                _fix_the_close_calls(network)
             network.reshape([size, *model.input_shape])
             return core.compile_model(network, "CPU", settings).create_infer_request()
         except RuntimeError as error:
             raise DeviceError("openvino", _gist(error), "use --device cpu") from error
+
+
+def _fix_the_close_calls(network: Any) -> None:
+    """A single picture that reaches a second stage is its only row.
+
+    If the rows can vary, OpenVINO is slower there, and more than doubles an INT8 transformer's errors.
+    """
+    from openvino import opset13
+
+    for gate in (each for each in network.get_ops() if each.get_type_name() == "If"):
+        for node in gate.get_then_body().get_ops():
+            if node.get_friendly_name().startswith(f"{CLOSE_CALLS}NonZero"):
+                node.output(0).replace(opset13.constant(np.zeros((2, 1), np.int64)).output(0))
 
 
 @cache

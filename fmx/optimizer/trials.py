@@ -39,6 +39,8 @@ class Trials:
         self._logits: dict[tuple[Candidate, Purpose], np.ndarray] = {}
         self._references: dict[Purpose, Reference] = {}
         self._says: dict[Candidate, float] = {}
+        self._risks: dict[tuple[Candidate, float, float], float] = {}
+        self._leads: dict[tuple[Candidate, Purpose], np.ndarray] = {}
         self._ms: dict[Candidate, float] = {}
 
     def run(self, file: ModelFile, pictures: Dataset, device: str, batch: int | None = None) -> np.ndarray:
@@ -49,12 +51,12 @@ class Trials:
     def logits(self, candidate: Candidate, purpose: Purpose) -> np.ndarray:
         """A plan for two stages gives what its stages would. Its file is run only once it is a candidate itself."""
         if stages := candidate.stages:
-            first, second = self.logits(stages.first, purpose), self.logits(stages.second, purpose)
+            first, second = self.logits(stages.first, purpose), self.logits(self._stand_in(stages.second), purpose)
             return np.where(self._goes_on(stages.first, stages.margin, purpose), second, first)
         if purpose == "timing" and len(self.splits.timing) == len(self.splits.confirmation):
             purpose = "confirmation"
-        if candidate.departure == "none" and purpose == "choice" and self.device == "cpu":
-            candidate = self.original  # the search has checked that it computes the same
+        if purpose == "choice":
+            candidate = self._stand_in(candidate)
         if (candidate, purpose) not in self._logits:
             outputs = self.run(candidate.file, getattr(self.splits, purpose), self._device_of(candidate))
             self._logits[candidate, purpose] = self.scoring.logits(outputs)
@@ -85,8 +87,10 @@ class Trials:
         return self.own_risk(candidate, say=self.say(candidate))
 
     def own_risk(self, single: Candidate, margin: float = 0.0, say: float = 0.0) -> float:
-        errors = self.reference("choice").lead_errors(self.logits(single, "choice"))
-        return self.reference("confirmation").risk(errors, margin, say)
+        if (single, margin, say) not in self._risks:
+            errors = self.reference("choice").lead_errors(self.logits(single, "choice"))
+            self._risks[single, margin, say] = self.reference("confirmation").risk(errors, margin, say)
+        return self._risks[single, margin, say]
 
     def passed_on(self, first: Candidate, margin: float) -> float:
         return float(np.mean(self._goes_on(first, margin, "timing")))
@@ -141,7 +145,13 @@ class Trials:
         return self.say(candidate)
 
     def _goes_on(self, first: Candidate, margin: float, purpose: Purpose) -> np.ndarray:
-        return self.scoring.margins(self.logits(first, purpose))[:, None] < margin
+        if (first, purpose) not in self._leads:
+            self._leads[first, purpose] = self.scoring.margins(self.logits(first, purpose))
+        return self._leads[first, purpose][:, None] < margin
+
+    def _stand_in(self, single: Candidate) -> Candidate:
+        """The search has checked that the rewritten original computes the same, so it need not be run as well."""
+        return self.original if single.departure == "none" and self.device == "cpu" else single
 
     def _device_of(self, candidate: Candidate) -> str:
         """The original is measured as it runs today, which is not on OpenVINO."""

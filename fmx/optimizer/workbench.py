@@ -108,7 +108,8 @@ class Workbench:
 
     def is_sound(self, candidate: Candidate) -> bool:
         """A second stage that the confirmation will refuse takes its pairs with it."""
-        return all(self.confirmation(each).charge <= self.budget for each in (candidate.last_stage, candidate))
+        doubtful = (each for each in (candidate.last_stage, candidate) if each.departure != "none")
+        return all(self.confirmation(each).charge <= self.budget for each in doubtful)
 
     def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])

@@ -27,6 +27,7 @@ _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on a
 _TIMED_PICTURES = 256
 _TURN_SECONDS = 0.025  # a shared machine's speed can halve within a fraction of a second
 _SETTLE_SECONDS = 0.002  # for OpenVINO's threads to go idle
+_FINISHED_SECONDS = 3.0  # in one second, a shared machine can put the result a quarter out
 _PICTURES_TURN_SECONDS = 0.2  # longer, as the call that refills the caches counts too
 
 
@@ -125,7 +126,7 @@ class Trials:
     def time_finished(self, final: Candidate, plan: Candidate) -> None:
         """Time the file of a plan, for long enough to meet each picture twice."""
         pictures = min(len(self.splits.timing), _TIMED_PICTURES)
-        self.retime([final], max(1.0, 2 * pictures * self.ms(plan) / 1000), beside=self.original)
+        self.retime([final], max(_FINISHED_SECONDS, 2 * pictures * self.ms(plan) / 1000), beside=self.original)
 
     def time(self, candidates: Sequence[Candidate], seconds: float) -> dict[Candidate, float]:
         """A file of two stages takes as long as its pictures are hard, so it is timed on real ones."""

@@ -1,5 +1,6 @@
 """The search's decisions, on pictures that are drawn afresh for each purpose."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,6 +106,20 @@ def test_pairs_are_built_on_the_rounding_that_the_confirmation_takes(shapes_mode
     clock(lambda file: 5.2 if file.card.second_stage else times.get(file.card.steps[-1], 10))
     make_unlucky(monkeypatch, "unlucky")
     assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: first; then sibling")
+
+
+def test_the_original_stands_in_for_its_rewritten_self_as_a_second_stage(shapes_model, data, clock, monkeypatch):
+    def counted(trials, file, pictures, *rest, **options):
+        seen[file.card.steps[-1]] += len(pictures)
+        return run(trials, file, pictures, *rest, **options)
+
+    seen, run = Counter(), Trials.run
+    monkeypatch.setattr(Trials, "run", counted)
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("first", 2), two_stages.plans])
+    clock(lambda file: 11 if file.card.second_stage else 1 if file.card.steps[-1] == "first" else 10)
+    result = fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=12)
+    assert result.chosen.name.startswith("two stages: first; then FP32")
+    assert 0 < seen["plain-branches"] < 10 and seen[result.card.steps[-1]] == result.chosen.confirmation.images
 
 
 def test_a_second_stage_that_fails_hides_no_pair_with_a_safer_one(shapes_model, data, clock, monkeypatch):

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import fmx
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import quantization, training, two_stages
 from fmx.optimizer.techniques.early_exit import answer_midway, end_early
+from fmx.optimizer.techniques.pruning import trimming
 from fmx.optimizer.techniques.pruning.strengths import (
     Strengths,
     _best_to_train,
@@ -202,6 +204,20 @@ def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model
     assert "prune" in result.card.steps[-1] and result.card.second_stage
     assert 1.3 * measured["ms_after"] < measured["ms_before"] >= measured["slowest_ms"]
     assert loss(shapes_model[1], "o.onnx") <= 1
+
+
+@pytest.mark.parametrize(("spent", "is_gentler_tried"), [(0, False), (0.15, True)])
+def test_trimming_may_risk_only_what_rounding_has_left(monkeypatch, spent, is_gentler_tried):
+    times, risks = {"first": 1, "whole": 10, "trimmed": 8}, {"whole": spent, "trimmed": spent + 0.1}
+    trials = Mock(ms=lambda each: times.get(each, 3), risk=risks.get)
+    strengths = Mock(greatest=5, **{"pruned.return_value": "trimmed"})
+    monkeypatch.setattr(trimming, "Strengths", lambda *_, **__: strengths)
+    monkeypatch.setattr(trimming, "quickest_of_all", lambda *_: Mock(**{"stages.first": "first"}))
+    monkeypatch.setattr(trimming, "_quickest_that_fits", lambda *_: 10)
+    bench = SimpleNamespace(trials=trials, one_stage=False, budget=0.5, latency_bound=10)
+    list(make_room(bench, Mock(**{"uncut.candidate": "whole"})))
+    first, *later = (call.args[0] for call in strengths.pruned.call_args_list)
+    assert bool(later) == is_gentler_tried and all(each < first for each in later)
 
 
 def test_nothing_is_trimmed_where_two_stages_fit_as_they_are(shapes_model, data, monkeypatch):

@@ -12,6 +12,7 @@ from torch import nn
 import fmx
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import quantization, training, two_stages
+from fmx.optimizer.techniques.blocks import drop_blocks
 from fmx.optimizer.techniques.early_exit import answer_midway, end_early
 from fmx.optimizer.techniques.pruning import trimming
 from fmx.optimizer.techniques.pruning.strengths import (
@@ -96,6 +97,27 @@ def test_training_starts_from_a_smaller_network_than_pays_without_it(monkeypatch
 @pytest.fixture
 def layers_cost_their_flops(monkeypatch):
     monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
+
+
+class Residual(nn.Conv2d):
+    def forward(self, x):
+        return x + super().forward(x).relu()
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+@pytest.mark.parametrize(("promised", "is_dropped"), [(8, False), (7, True)])
+def test_a_block_stays_dropped_only_if_that_promises_more(shapes_model, data, monkeypatch, promised, is_dropped):
+    def noted(bench, draft):
+        settled.append((yield from drop_blocks(bench, draft)))
+        return draft
+
+    module, settled = shapes_model[0], []
+    network = nn.Sequential(*module[:12], Residual(64, 64, 3, padding=1), *module[12:])
+    longer = fmx.export_model(network, "longer.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
+    monkeypatch.setitem(TECHNIQUES, "cpu", [noted])
+    monkeypatch.setattr(two_stages, "promised_ms", lambda _, each, *__: promised if "fewer" in each.name else 7.5)
+    fmx.optimize(longer, data, "o.onnx")
+    assert settled[0].names == (("1 block(s) fewer",) if is_dropped else ())
 
 
 @pytest.mark.usefixtures("with_test_split", "layers_cost_their_flops")

@@ -27,7 +27,7 @@ _GATE_MS = 0.03  # for the operators that decide whether to go on, measured on a
 _TIMED_PICTURES = 256
 _TURN_SECONDS = 0.025  # a shared machine's speed can halve within a fraction of a second
 _SETTLE_SECONDS = 0.002  # for OpenVINO's threads to go idle
-_FINISHED_SECONDS = 3.0  # in one second, a shared machine can put the result a quarter out
+_FINISHED_SECONDS = 3.0  # its figure is the one that users see, so a stall must weigh little
 _PICTURES_TURN_SECONDS = 0.2  # longer, as the call that refills the caches counts too
 
 

@@ -17,37 +17,37 @@ def rewrite(node: ir.Node) -> bool:
     if not graphs.is_op(node, "Transpose") or graphs.attribute(node, "perm") != (0, 3, 1, 2):
         return False
     widening = graphs.sole_consumer(node.outputs[0])
-    if widening is None or not _is_pointwise(widening):
+    if widening is None or not is_pointwise(widening):
         return False
     narrowing, inside = reader_after_activation(widening.outputs[0])
-    if narrowing is None or not _is_pointwise(narrowing):
+    if narrowing is None or not is_pointwise(narrowing):
         return False
     height, width, channels = graphs.sizes(graphs.operand(node))
-    rows = _reshaped(widening, graphs.operand(node), [-1, channels])
-    widening.outputs[0].replace_all_uses_with(_linear(widening, rows))
+    rows = reshaped(widening, graphs.operand(node), [-1, channels])
+    widening.outputs[0].replace_all_uses_with(as_linear(widening, rows))
     for value in inside:
         value.shape = None
-    rows = _linear(narrowing, graphs.operand(narrowing))
-    maps = _reshaped(narrowing, rows, [-1, height, width, graphs.channel_count(narrowing.outputs[0])])
+    rows = as_linear(narrowing, graphs.operand(narrowing))
+    maps = reshaped(narrowing, rows, [-1, height, width, graphs.channel_count(narrowing.outputs[0])])
     restored = graphs.insert(narrowing, "Transpose", [maps], f"{narrowing.name}/Transpose", perm=[0, 3, 1, 2])
     graphs.substitute(narrowing.outputs[0], restored)
     return True
 
 
-def _is_pointwise(node: ir.Node) -> bool:
+def is_pointwise(node: ir.Node) -> bool:
     if not graphs.is_op(node, "Conv") or not is_dense(node) or not all(graphs.sizes(node.outputs[0])):
         return False
     kernel, strides, _, pads = graphs.window(node)
     return kernel.max() == strides.max() == 1 and not pads.any()
 
 
-def _reshaped(before: ir.Node, value: ir.Value, shape: list[int]) -> ir.Value:
+def reshaped(before: ir.Node, value: ir.Value, shape: list[int]) -> ir.Value:
     assert before.graph is not None
     sizes = graphs.new_constant(before.graph, f"{before.name}.shape", np.array(shape))
     return graphs.insert(before, "Reshape", [value, sizes], f"{before.name}/Reshape")
 
 
-def _linear(convolution: ir.Node, rows: ir.Value) -> ir.Value:
+def as_linear(convolution: ir.Node, rows: ir.Value) -> ir.Value:
     output = graphs.insert(convolution, "Gemm", [rows], graphs.name_of(convolution), transB=1)
     layer, (weight, bias) = output.producer(), graphs.weights(convolution)
     assert layer is not None

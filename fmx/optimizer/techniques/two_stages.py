@@ -39,7 +39,7 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
     fitting = 0
     for _ in range(_MOST_PAIRS):
         pairs = list(dropwhile(lambda pair: not bench.is_sound(pair[1]), pairs))
-        if not pairs or fitting == _FIRST_STAGES:
+        if not pairs:
             break
         first, second = pairs[0]
         yield from (proposed := joined(bench, first, second))
@@ -52,6 +52,8 @@ def plans(bench: Workbench, draft: Draft) -> Proposals:
             if safest is not second:
                 yield from joined(bench, first, safest)
         pairs, fitting = [(start, end) for start, end in pairs if start is not first], fitting + 1
+        if fitting == _FIRST_STAGES:
+            break
     return draft
 
 

@@ -4,7 +4,7 @@ One pass serves every range method, the rounding of weights and the ranking of s
 calibrators each make a pass of their own, and its histogram ones hold every activation in memory.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -91,10 +91,15 @@ def fused_output(value: ir.Value) -> ir.Value:
 
 
 def observe(
-    model: ir.Model, batches: Iterable[np.ndarray], threads: int, widest_covariance: int = WIDEST_COVARIANCE
+    model: ir.Model,
+    batches: Iterable[np.ndarray],
+    threads: int,
+    widest_covariance: int = WIDEST_COVARIANCE,
+    only: Callable[[ir.Value], bool] = lambda _: True,
 ) -> dict[str, Activation]:
     """Return statistics for every float value, by name."""
     values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
+    values = list(filter(only, values))
     probe = Probe(model, values, threads=threads)
     mixed = {graphs.operand(node) for node in model.graph if is_dense(node)}
     activations = {

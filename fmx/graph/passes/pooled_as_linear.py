@@ -21,8 +21,9 @@ def rewrite(node: ir.Node) -> bool:
     if not (is_pointwise(node) and is_large_pooled_layer(node)):
         return False
     outputs, inputs = graphs.weights(node)[0].shape[:2]
-    rows = as_linear(node, reshaped(node, graphs.operand(node), [-1, inputs]))
-    graphs.substitute(node.outputs[0], reshaped(node, rows, [-1, outputs, 1, 1]))
+    # With 0 the batch keeps its name, without which ONNX Runtime fuses no later sum into its convolution.
+    rows = as_linear(node, reshaped(node, graphs.operand(node), [0, inputs]))
+    graphs.substitute(node.outputs[0], reshaped(node, rows, [0, outputs, 1, 1]))
     return True
 
 

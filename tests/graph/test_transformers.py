@@ -11,7 +11,9 @@ import fmx
 from fmx.graph import graphs
 from fmx.graph.layer_table import total_flops
 from fmx.graph.packing import pack
+from fmx.graph.passes import fast_stem, patches_as_linear
 from fmx.graph.probe import Probe
+from fmx.graph.simplification import run_passes
 from fmx.graph.staging import staged
 from fmx.graph.trainable import TrainableGraph
 from fmx.graph.transformers.writing import lean, with_merged_tokens
@@ -21,7 +23,7 @@ from fmx.optimizer.techniques.precision.int8 import quantize
 from fmx.runtime.engines.devices import open_session
 from fmx.runtime.model_file import ModelFile
 from fmx.runtime.scoring import Scoring
-from tests.helpers import run
+from tests.helpers import graph, operators, run
 
 X = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -47,6 +49,27 @@ def test_lean_blocks_give_the_same_logits_and_end_on_the_class_token_alone(libra
     model = exported(NETWORKS[library]())
     np.testing.assert_allclose(run(lean(model), X.numpy())[0], run(model, X.numpy())[0], atol=1e-4)
     assert [graphs.sizes(node.outputs[0]) for node in lean(model).graph if node.op_type == "Softmax"][-1] == (2, 1, 17)
+
+
+@pytest.mark.parametrize("library", NETWORKS)
+def test_patches_become_rows_for_a_linear_layer(library):
+    model = exported(NETWORKS[library]())
+    expected, flops = run(model, X.numpy())[0], total_flops(model)
+    reports = run_passes(model, (fast_stem.rewrite, patches_as_linear.rewrite))
+    assert [each.applied for each in reports] == [0, 1] and "Conv" not in operators(model)
+    np.testing.assert_allclose(run(model, X.numpy())[0], expected, atol=1e-4)
+    assert total_flops(model) == flops
+
+    patches = next(node.inputs[0].name for node in model.graph if node.op_type == "Gemm")
+    assert observe(model, [X.numpy()], 1, widest_covariance=32)[patches].covariance.shape == (192, 192)
+
+
+@pytest.mark.parametrize(("side", "stride", "count"), [(12, 2, 25), (14, 4, 9)], ids=["overlapping", "with a rest"])
+def test_patches_that_do_not_tile_the_picture_stay_a_convolution(side, stride, count):
+    body = f"c = Conv<strides=[{stride},{stride}]>(x, w) r = Reshape(c, s) y = Transpose<perm=[0,2,1]>(r)"
+    constants = {"w": np.ones((5, 3, 4, 4), np.float32), "s": np.array([0, 5, count])}
+    model = graph(f"(float[N,3,{side},{side}] x) => (float[N,{count},5] y)", body, **constants)
+    assert run_passes(model, (patches_as_linear.rewrite,))[0].applied == 0
 
 
 def test_with_tokens_first_the_heads_are_read_in_place():

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
+from fmx.graph.passes.patches_as_linear import tokens_of
 from fmx.graph.passes.runner import Decline
 
 
@@ -17,7 +18,7 @@ def rewrite(node: ir.Node) -> bool:
     if not graphs.is_op(node, "Conv") or not graphs.has_weights(node) or graphs.attribute(node, "group", 1) != 1:
         return False
     source, (weight, bias) = graphs.operand(node), graphs.weights(node)
-    if weight.shape[1] not in (1, 3):
+    if weight.shape[1] not in (1, 3) or tokens_of(node):  # `patches_as_linear` does better for those
         return False
     size, out_size = np.array(graphs.sizes(source)[1:]), np.array(graphs.sizes(node.outputs[0])[1:])
     _, strides, gaps, pads = graphs.window(node)

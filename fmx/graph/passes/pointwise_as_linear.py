@@ -51,5 +51,5 @@ def as_linear(convolution: ir.Node, rows: ir.Value) -> ir.Value:
     output = graphs.insert(convolution, "Gemm", [rows], graphs.name_of(convolution), transB=1)
     layer, (weight, bias) = output.producer(), graphs.weights(convolution)
     assert layer is not None
-    graphs.set_weights(layer, weight[..., 0, 0], bias)
+    graphs.set_weights(layer, weight.reshape(len(weight), -1), bias)
     return output

@@ -101,11 +101,11 @@ def observe(
     values = [v for node in model.graph for v in node.outputs if v.dtype == ir.DataType.FLOAT and fused_output(v) is v]
     values = list(filter(only, values))
     probe = Probe(model, values, threads=threads)
-    mixed = {graphs.operand(node) for node in model.graph if is_dense(node)}
-    activations = {
-        graphs.name_of(value): Activation(widest_covariance if value in mixed else 0)
-        for value in (*model.graph.inputs, *values)
-    }
+    mixed = [graphs.operand(node) for node in model.graph if is_dense(node)]
+    widest = dict.fromkeys(mixed, widest_covariance)
+    if widest_covariance:  # the first layer may read rows of pixels, which are so alike that its errors must cancel
+        widest |= dict.fromkeys(mixed[:1], WIDEST_COVARIANCE)
+    activations = {graphs.name_of(value): Activation(widest.get(value, 0)) for value in (*model.graph.inputs, *values)}
     with ThreadPoolExecutor(threads) as pool:  # the statistics take longer than the network
         for batch in (each[at : at + _AT_ONCE] for each in batches for at in range(0, len(each), _AT_ONCE)):
             arrays = probe(batch) | {probe.inputs[0]: batch}

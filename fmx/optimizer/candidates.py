@@ -52,7 +52,7 @@ class Draft:
     candidate: Candidate  # this draft, built
     steps: tuple[str, ...] = ()
     int8: Int8Settings | None = None
-    int8_after_pooling: bool = False  # where the rest stays in float
+    int8_positions: int = 0  # in a float network, the wide layers that meet no more than these are in INT8
     names: tuple[str, ...] = ()  # of what was cut down
     whole: ir.Model | None = None  # the graph before its branches were dropped, if any were
     uncut: "Draft | None" = None  # the draft before anything was cut down, if anything was

@@ -24,6 +24,7 @@ from fmx.runtime.engines.devices import open_session
 _RANGE_BATCHES = 16
 _FAITHFUL = 0.5  # points; what learns from it has errors several times as large
 WORTHWHILE = 1.03  # a smaller gain in speed is within the noise of timing it
+_LITTLE, _CAREFUL_SECONDS = 1.015, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +115,11 @@ class Workbench:
     def is_faster(self, candidate: Candidate, rival: Candidate, times: float = WORTHWHILE) -> bool:
         self.trials.retime([candidate, rival])
         return self.trials.ms(candidate) * times < self.trials.ms(rival)
+
+    def gains_a_little(self, candidate: Candidate, rival: Candidate) -> bool:
+        """A few percent can make room for a first stage, and take longer to tell from none."""
+        self.trials.retime([candidate], _CAREFUL_SECONDS, beside=rival)
+        return self.trials.ms(candidate) * _LITTLE < self.trials.ms(rival)
 
 
 # Yields the candidates that it makes, and returns the draft for the next technique to build on.

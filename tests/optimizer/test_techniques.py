@@ -24,7 +24,7 @@ from fmx.optimizer.techniques.pruning.strengths import (
 )
 from fmx.optimizer.techniques.pruning.trimming import make_room
 from fmx.optimizer.techniques.refitting import finished
-from fmx.optimizer.techniques.resolution import smaller_sizes
+from fmx.optimizer.techniques.resolution import _leader, smaller_sizes
 from fmx.optimizer.trials import Trials
 from fmx.optimizer.workbench import Workbench
 from fmx.runtime.model_file import ModelFile
@@ -191,6 +191,20 @@ def test_an_answer_midway_outlasts_a_quicker_pair_that_fails(shapes_model, data,
     assert chosen.name.startswith(f"two stages: {whole}, up to")
 
 
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_a_network_answers_midway_only_if_it_has_time_to_spare_for_the_exit(shapes_model, data, clock, monkeypatch):
+    def milliseconds(file):
+        steps = " ".join(file.card.steps)
+        whole = 9.5 if "quicker" in steps else 10
+        return whole + 0.1 if file.card.second_stage else 5 if "end early" in steps else whole
+
+    clock(milliseconds)
+    risk_of = Trials.risk
+    monkeypatch.setattr(Trials, "risk", lambda self, each: risk_of(self, each) + 0.2 * (each.name == "quicker"))
+    monkeypatch.setitem(TECHNIQUES, "cpu", [biased("quicker", 0), answer_midway])
+    assert fmx.optimize(shapes_model[1], data, "o.onnx").chosen.name.startswith("two stages: quicker, up to")
+
+
 @pytest.mark.parametrize(("first_ms", "is_shrunk"), [(0.36, True), (0.98, False)])
 def test_a_smaller_size_leads_if_later_cuts_could_make_it_fit(
     shapes_model, data, clock, monkeypatch, first_ms, is_shrunk
@@ -208,6 +222,24 @@ def test_a_smaller_size_leads_if_later_cuts_could_make_it_fit(
     clock(lambda file: first_ms if "shrink" in " ".join(file.card.steps) else 1)
     fmx.optimize(shapes_model[1], data, "o.onnx", max_latency=1.08)
     assert bool(settled[0].names) == is_shrunk
+
+
+@pytest.mark.parametrize(("larger_ms", "winner"), [(0.47, "larger"), (0.8, "smaller")])
+def test_a_size_goes_lower_for_the_latency_bound_only_if_no_cuts_could_make_it_fit(monkeypatch, larger_ms, winner):
+    times, shares = {"whole": 0.95, "larger": larger_ms, "smaller": 0.28}, {"larger": 0.27, "smaller": 0.55}
+
+    def plans(_, first, *rest):
+        times[plan := Mock(**{"stages.second": "whole"})] = times[first] + shares[first] * times["whole"]
+        slowest[plan] = times[first] + times["whole"]
+        return [plan]
+
+    slowest, whole = {}, Mock(stages=None)
+    times[whole] = times["whole"]
+    monkeypatch.setattr(two_stages, "_quickest_plans", plans)
+    bench = Mock(budget=0.5, latency_bound=1, one_stage=False, forecast=lambda each: 0 if each is whole else 9)
+    bench.trials = Mock(ms=times.get, slowest_ms=slowest.get)
+    drafts = [Mock(candidate=each, earlier=()) for each in (whole, "larger", "smaller")]
+    assert _leader(bench, *drafts).candidate == winner
 
 
 def test_idle_channels_are_also_pruned_at_full_size_for_a_second_stage(shapes_model, data, monkeypatch):

@@ -23,6 +23,7 @@ _ERROR_POWER = 0.65  # the close calls grow about as the squared error to this p
 _FAITHFUL_SHARE = 0.9  # of the budget; the exit needs the rest
 _WHOLE_BUDGETS_WORTH = 0.25  # of the time; measured on MobileNetV3 and EfficientNet
 _MIDWAY_AT_BEST = 0.65  # of the whole network's time
+_GATE_COST = 1.01  # the slowest picture pays for the exit too
 _SAFE_LEAD = 2.6  # times the root of an exit's squared error; measured on MobileNetV3
 
 
@@ -65,7 +66,8 @@ def _ever_safer(bench: Workbench, draft: Draft) -> Iterator[Candidate]:
 
     ceiling = _FAITHFUL_SHARE * bench.budget
     for whole in sorted((each for each in draft.earlier if not each.stages), key=cost):
-        if bench.forecast(whole) < ceiling and bench.is_sound(whole):
+        has_room = _GATE_COST * bench.trials.ms(whole) <= bench.latency_bound
+        if has_room and bench.forecast(whole) < ceiling and bench.is_sound(whole):
             ceiling = bench.forecast(whole)
             yield whole
 

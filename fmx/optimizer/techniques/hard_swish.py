@@ -45,8 +45,7 @@ def harden(bench: Workbench, draft: Draft) -> Proposals:
         trial = finished(bench, replace(changed, names=(f"{count} hard swish(es)",)), faithful=True)
         yield trial.candidate
         is_too_risky = bench.trials.risk(trial.candidate) > _MOST_RISK * bench.budget
-        # The gain is no larger than the noise in timing it, so only a clear loss counts against it.
-        if is_too_risky or bench.is_faster(draft.candidate, trial.candidate):
+        if is_too_risky or not bench.gains_a_little(trial.candidate, draft.candidate):
             break
         best = trial
     return best

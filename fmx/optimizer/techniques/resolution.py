@@ -58,4 +58,5 @@ def _leader(bench: Workbench, full_size: Draft, *smaller: Draft) -> Draft:
     """The full size makes no first stage. So it leads only if no other would pay, however well the later cuts go."""
     if most_promising(bench, [full_size, *smaller], _LEFT_AT_BEST) is full_size:
         return full_size
-    return most_promising(bench, smaller, AFTER_EVERY_CUT)
+    # To fit in the latency bound, cutting deeper loses less than going smaller does.
+    return most_promising(bench, smaller, AFTER_EVERY_CUT, least=_LEFT_AT_BEST)

@@ -88,31 +88,33 @@ def _quickest_plans(
             yield min(safe, key=bench.trials.ms)
 
 
-def promised_ms(bench: Workbench, candidate: Candidate, singles: Sequence[Candidate], left: float = 1.0) -> float:
+def promised_ms(
+    bench: Workbench, candidate: Candidate, singles: Sequence[Candidate], left: float = 1.0, least: float = 1.0
+) -> float:
     """Return the time that a candidate leads to within the budget, alone or as a first stage.
 
-    Later techniques will have `left` that share of a first stage's time, and can trim a second stage. Going past the
-    latency bound costs extra.
+    Later techniques will have `left` that share of a first stage's time. Going past the latency bound costs extra,
+    unless they can prevent it, by leaving the `least` share and trimming the second stage.
     """
-    trials, ways, saved = bench.trials, [candidate], 0.0
+    trials, ways, saved, most_saved = bench.trials, [candidate], 0.0, 0.0
     if bench.forecast(candidate) > bench.budget:
         ways = [] if bench.one_stage else list(_quickest_plans(bench, candidate, singles, math.inf))
-        saved = (1 - left) * trials.ms(candidate)
+        saved, most_saved = ((1 - share) * trials.ms(candidate) for share in (left, min(left, least)))
 
     def overrun(way: Candidate) -> float:
         if way.stages is None:
             return max(1, trials.ms(way) / bench.latency_bound)
         second = trials.ms(way.stages.second)
         trimmed = second - np.clip(_TRIMMED_TO * bench.latency_bound, second / TRIMMING_SPEEDUP, second)
-        return max(1, (trials.slowest_ms(way) - saved - trimmed) / roomy_bound(bench))
+        return max(1, (trials.slowest_ms(way) - most_saved - trimmed) / roomy_bound(bench))
 
     return min(((trials.ms(way) - saved) * overrun(way) ** _OVERRUN_POWER for way in ways), default=math.inf)
 
 
-def most_promising(bench: Workbench, drafts: Sequence[Draft], left: float) -> Draft:
+def most_promising(bench: Workbench, drafts: Sequence[Draft], left: float, least: float = 1.0) -> Draft:
     """The first draft is the one that the others were made from."""
     singles = [*drafts[0].earlier, *(each.candidate for each in drafts[1:])]
-    return min(drafts, key=lambda each: promised_ms(bench, each.candidate, singles, left))
+    return min(drafts, key=lambda each: promised_ms(bench, each.candidate, singles, left, least))
 
 
 def built(bench: Workbench, plan: Candidate) -> Candidate:

@@ -1,6 +1,8 @@
 """Write a transformer's first layer as a linear one on rows of pixels, which needs far less copying in INT8.
 
-Transpose(Reshape(Conv(x, stride = kernel)))  ->  Reshape(Gemm(patches of x))
+    Transpose(Reshape(Conv(x, stride = kernel)))  ->  Reshape(Gemm(patches of x))
+
+Fires where the patches tile the picture exactly.
 """
 
 import numpy as np

@@ -23,12 +23,12 @@ def rewrite(node: ir.Node) -> bool:
     if narrowing is None or not is_pointwise(narrowing):
         return False
     height, width, channels = graphs.sizes(graphs.operand(node))
-    rows = reshaped(widening, graphs.operand(node), [-1, channels])
+    rows = _reshaped(widening, graphs.operand(node), [-1, channels])
     widening.outputs[0].replace_all_uses_with(as_linear(widening, rows))
     for value in inside:
         value.shape = None
     rows = as_linear(narrowing, graphs.operand(narrowing))
-    maps = reshaped(narrowing, rows, [-1, height, width, graphs.channel_count(narrowing.outputs[0])])
+    maps = _reshaped(narrowing, rows, [-1, height, width, graphs.channel_count(narrowing.outputs[0])])
     restored = graphs.insert(narrowing, "Transpose", [maps], f"{narrowing.name}/Transpose", perm=[0, 3, 1, 2])
     graphs.substitute(narrowing.outputs[0], restored)
     return True
@@ -41,7 +41,7 @@ def is_pointwise(node: ir.Node) -> bool:
     return kernel.max() == strides.max() == 1 and not pads.any()
 
 
-def reshaped(before: ir.Node, value: ir.Value, shape: list[int]) -> ir.Value:
+def _reshaped(before: ir.Node, value: ir.Value, shape: list[int]) -> ir.Value:
     assert before.graph is not None
     sizes = graphs.new_constant(before.graph, f"{before.name}.shape", np.array(shape))
     return graphs.insert(before, "Reshape", [value, sizes], f"{before.name}/Reshape")

@@ -26,9 +26,8 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
         tried.add(count)
         graph, steps = quantized(bench, draft.graph, positions)
         yield (candidate := bench.candidate(name, graph, "int8", [*draft.steps, *steps], "rounded"))
-        if bench.trials.risk(candidate) <= _MOST_RISK * bench.budget and bench.gains_a_little(
-            candidate, draft.candidate
-        ):
+        is_faithful = bench.trials.risk(candidate) <= _MOST_RISK * bench.budget
+        if is_faithful and bench.gains_a_little(candidate, draft.candidate):
             draft = replace(draft, candidate=candidate, int8_positions=positions)
     return draft
 

@@ -14,6 +14,7 @@ from fmx.graph.operators import operator_of
 
 OPSET, IR_VERSION = 18, 10
 MAX_MODEL_BYTES = 2_000_000_000
+TO_NCHW, TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:

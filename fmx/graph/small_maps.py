@@ -16,7 +16,6 @@ from fmx.graph.layer_table import rows_per_picture
 from fmx.graph.passes.pointwise_as_linear import as_linear, is_pointwise
 
 _FEWEST_WEIGHTS = 40_000  # fewer are read in less time than rounding the input takes
-_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
 def is_wide_and_small(node: ir.Node, most_positions: int) -> bool:
@@ -38,7 +37,7 @@ def with_linear_layers(model: ir.Model, most_positions: int) -> ir.Model:
         else:
             rows = add("Reshape", _channels_last(add, source), [-1, graphs.channel_count(source)])
             maps = add("Reshape", as_linear(node, rows), [-1, height, width, channels])
-            result = add("Transpose", maps, perm=_TO_NCHW)
+            result = add("Transpose", maps, perm=graphs.TO_NCHW)
         graphs.substitute(node.outputs[0], result)
     return graphs.tidy(model)
 
@@ -52,7 +51,7 @@ def _channels_last(add: Appender, value: ir.Value) -> ir.Value:
     channels, product = graphs.channel_count(value), value.producer()
     factors = sorted(graphs.operands(product), key=_positions) if product and graphs.is_op(product, "Mul") else []
     if list(map(graphs.sizes, factors)) != [(channels, 1, 1), graphs.sizes(value)]:
-        return add("Transpose", value, perm=_TO_NHWC)
+        return add("Transpose", value, perm=graphs.TO_NHWC)
     gate, maps = factors
-    by_position = add("Reshape", add("Transpose", maps, perm=_TO_NHWC), [0, _positions(value), channels])
+    by_position = add("Reshape", add("Transpose", maps, perm=graphs.TO_NHWC), [0, _positions(value), channels])
     return add("Mul", by_position, add("Reshape", gate, [0, 1, channels]))

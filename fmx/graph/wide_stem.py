@@ -19,7 +19,6 @@ from fmx.graph.passes.runner import Decline
 RUN_LENGTHS = (4, 8)  # pixels; the fast kernels need channels in a multiple of 4
 
 _PATTERN = ("SpaceToDepth", "QuantizeLinear", "DequantizeLinear", "Conv", "QuantizeLinear")
-_TO_NCHW, _TO_NHWC = (0, 3, 1, 2), (0, 2, 3, 1)  # ONNX Runtime works in NHWC, so it cancels these
 
 
 def stem_nodes(model: ir.Model) -> list[ir.Node]:
@@ -45,14 +44,15 @@ def widened(model: ir.Model, run: int) -> ir.Model:
         raise Decline("its first layer's window does not repeat with each run")
     _widen(layer, run, add)
 
+    # ONNX Runtime works in NHWC, so it cancels the changes of layout.
     rounding.replace_input_with(0, pixels)
     runs = add("Reshape", rounding.outputs[0], [0, colours, height * width // run, run])
     runs = add("Reshape", add("Transpose", runs, perm=(0, 2, 1, 3)), [0, height, width // run, colours * run])
-    reading.replace_input_with(0, add("Transpose", runs, perm=_TO_NCHW))
+    reading.replace_input_with(0, add("Transpose", runs, perm=graphs.TO_NCHW))
 
     readers = list(result.outputs[0].uses())
-    apart = add("Reshape", add("Transpose", result.outputs[0], perm=_TO_NHWC), [0, rows, columns, channels])
-    apart = add("Transpose", apart, perm=_TO_NCHW)
+    apart = add("Reshape", add("Transpose", result.outputs[0], perm=graphs.TO_NHWC), [0, rows, columns, channels])
+    apart = add("Transpose", apart, perm=graphs.TO_NCHW)
     for use in readers:
         use.node.replace_input_with(use.idx, apart)
     layer.outputs[0].name = f"{layer.name}:wide"  # verification compares the values that keep their names

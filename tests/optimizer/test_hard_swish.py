@@ -71,7 +71,7 @@ def test_a_swish_stays_where_no_layer_could_take_in_its_scale(end):
 
 
 @pytest.mark.parametrize(
-    ("risk_each", "hard_ms", "kept"), [(0, 9, 4), (0.04, 9, 2), (1, 9, 0), (0, 9.8, 4), (0, 10, 0)]
+    ("risk_each", "hard_ms", "kept"), [(0, 9, 4), (0.04, 9, 2), (1, 9, 0), (0, 9.8, 4), (0, 10, 0), (0, 11, 0)]
 )
 def test_swishes_are_replaced_while_that_is_faithful_and_faster(
     network, data, clock, monkeypatch, risk_each, hard_ms, kept

@@ -14,7 +14,7 @@ from fmx.graph.passes.flat_activations import reader_after_activation
 
 
 def rewrite(node: ir.Node) -> bool:
-    if not graphs.is_op(node, "Transpose") or graphs.attribute(node, "perm") != (0, 3, 1, 2):
+    if not graphs.is_op(node, "Transpose") or graphs.attribute(node, "perm") != graphs.TO_NCHW:
         return False
     widening = graphs.sole_consumer(node.outputs[0])
     if widening is None or not is_pointwise(widening):
@@ -29,7 +29,7 @@ def rewrite(node: ir.Node) -> bool:
         value.shape = None
     rows = as_linear(narrowing, graphs.operand(narrowing))
     maps = _reshaped(narrowing, rows, [-1, height, width, graphs.channel_count(narrowing.outputs[0])])
-    restored = graphs.insert(narrowing, "Transpose", [maps], f"{narrowing.name}/Transpose", perm=[0, 3, 1, 2])
+    restored = graphs.insert(narrowing, "Transpose", [maps], f"{narrowing.name}/Transpose", perm=graphs.TO_NCHW)
     graphs.substitute(narrowing.outputs[0], restored)
     return True
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fmx.graph import graphs
 from fmx.graph.appending import Appender
+from fmx.graph.branches import gate_index
 from fmx.graph.channels import is_dense
 from fmx.graph.layer_table import rows_per_picture
 from fmx.graph.passes.pointwise_as_linear import as_linear, is_pointwise
@@ -49,9 +50,8 @@ def _positions(value: ir.Value) -> int:
 def _channels_last(add: Appender, value: ir.Value) -> ir.Value:
     """A gate is applied afterwards: it is far quicker along the channels than over a small map's few positions."""
     channels, product = graphs.channel_count(value), value.producer()
-    factors = sorted(graphs.operands(product), key=_positions) if product and graphs.is_op(product, "Mul") else []
-    if list(map(graphs.sizes, factors)) != [(channels, 1, 1), graphs.sizes(value)]:
+    if product is None or (index := gate_index(product)) is None:
         return add("Transpose", value, perm=graphs.TO_NHWC)
-    gate, maps = factors
+    gate, maps = graphs.operand(product, index), graphs.operand(product, 1 - index)
     by_position = add("Reshape", add("Transpose", maps, perm=graphs.TO_NHWC), [0, _positions(value), channels])
     return add("Mul", by_position, add("Reshape", gate, [0, 1, channels]))

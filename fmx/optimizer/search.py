@@ -61,6 +61,7 @@ _ON_A_CPU = (
     quantization.merged_branches,
     late_layers.int8,
     hard_swish.harden,
+    blocks.drop_steady_gates,
     attention.merged_tokens,
     resolution.smaller_sizes,
     early_exit.end_early,

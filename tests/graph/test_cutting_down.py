@@ -12,6 +12,7 @@ from torch import nn
 import fmx
 from fmx.core.card import Card, Preprocessing, SecondStage
 from fmx.graph import graphs
+from fmx.graph.branches import gates, residual_branches, without
 from fmx.graph.exits import ended_at, feature_width, possible_exits, shared_values
 from fmx.graph.features import feature_map_shape, with_feature_map
 from fmx.graph.layer_table import total_flops
@@ -22,7 +23,6 @@ from fmx.graph.shrinking import shrunk
 from fmx.graph.staging import staged
 from fmx.graph.trainable import TrainableGraph
 from fmx.optimizer.standard_form import standardised
-from fmx.optimizer.techniques.blocks import gates, residual_branches, without
 from fmx.optimizer.techniques.precision.calibration import observe
 from fmx.optimizer.techniques.precision.int8 import quantize
 from fmx.runtime.engines.devices import open_session

@@ -7,12 +7,14 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import fmx
+from fmx.graph.branches import gates
 from fmx.optimizer.search import TECHNIQUES
 from fmx.optimizer.techniques import quantization, training, two_stages
-from fmx.optimizer.techniques.blocks import drop_blocks
+from fmx.optimizer.techniques.blocks import drop_blocks, drop_steady_gates
 from fmx.optimizer.techniques.early_exit import answer_midway, end_early
 from fmx.optimizer.techniques.pruning import trimming
 from fmx.optimizer.techniques.pruning.strengths import (
@@ -118,6 +120,33 @@ def test_a_block_stays_dropped_only_if_that_promises_more(shapes_model, data, mo
     monkeypatch.setattr(two_stages, "promised_ms", lambda _, each, *__: promised if "fewer" in each.name else 7.5)
     fmx.optimize(longer, data, "o.onnx")
     assert settled[0].names == (("1 block(s) fewer",) if is_dropped else ())
+
+
+class Gated(nn.Conv2d):
+    def __init__(self, channels, liveliness):
+        super().__init__(channels, channels, 1, bias=False)
+        self.gate = nn.Conv2d(channels, channels, 1)
+        nn.init.dirac_(self.weight).data *= 2
+        nn.init.normal_(self.gate.weight, std=liveliness, generator=torch.Generator().manual_seed(0))
+
+    def forward(self, x):
+        return super().forward(x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid()).relu()
+
+
+@pytest.mark.usefixtures("layers_cost_their_flops")
+def test_a_steady_gate_is_dropped_and_a_lively_one_stays(shapes_model, data, monkeypatch):
+    def noted(bench, draft):
+        settled.append((yield from drop_steady_gates(bench, draft)))
+        return draft
+
+    module, settled = shapes_model[0], []
+    network = nn.Sequential(*module[:12], Gated(64, liveliness=3), Gated(64, liveliness=1e-6), *module[12:])
+    gated = fmx.export_model(network, "gated.onnx", preprocessing=shapes.RECIPE, labels=shapes.NAMES).path
+    monkeypatch.setitem(TECHNIQUES, "cpu", [noted])
+    *_, steady, both = fmx.optimize(gated, data, "o.onnx").candidates
+    assert steady.choice.changed == 0 < both.choice.changed
+    assert settled[0].names == ("1 gate(s) fewer",) and not settled[0].uncut
+    assert len(gates(settled[0].graph)) == 1
 
 
 @pytest.mark.usefixtures("with_test_split", "layers_cost_their_flops")

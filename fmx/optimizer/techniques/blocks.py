@@ -1,14 +1,13 @@
-"""Dropping whole branches: a network can often do without the `f` in `x + f(x)`, or with its mean in `x * f(x)`."""
+"""Dropping whole branches: those that change the logits least for their time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from fmx.graph import graphs
-from fmx.graph.channels import is_dense
-from fmx.graph.layer_table import describe
+from fmx.graph.branches import gates, residual_branches, without
 from fmx.graph.probe import Probe
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.disturbance import Disturbance
@@ -17,81 +16,71 @@ from fmx.optimizer.techniques.two_stages import AFTER_PRUNING, most_promising
 from fmx.optimizer.workbench import Proposals, Workbench
 
 _SHARES = (0.1, 0.2, 0.3)  # of the time, to drop
+_MOST_GATES = 4  # each takes a pass over the choice pictures
+# Shares of the budget: for all that a second stage has lost so far, and for each percent of the time that gates save.
+_MOST_RISK, _RISK_PER_PERCENT = 0.3, 0.06  # trimming costs about as much, on EfficientNet and MobileNetV3
+
+
+class _Branches:
+    """A draft's branches, the cheapest to drop first."""
+
+    def __init__(self, bench: Workbench, draft: Draft, branches: Mapping[str, int]) -> None:
+        disturbance = Disturbance(bench, draft.graph)
+        self._graph, self._times = draft.graph, bench.layer_times(draft.candidate)
+        self._means = _means(draft.graph, branches, disturbance.batch, bench.trials.threads)
+
+        def price(name: str) -> float:
+            trial = without(draft.graph, [name], self._means)
+            return disturbance(trial) / max(1e-6, self.saved(trial))
+
+        self.order = sorted(branches, key=price)
+
+    def without_first(self, count: int) -> tuple[ir.Model, str]:
+        """Return the graph, and the step for its card."""
+        return without(self._graph, self.order[:count], self._means), f"drop ({', '.join(self.order[:count])})"
+
+    def saved(self, model: ir.Model) -> float:
+        """Return the share of the draft's time that went to nodes which this graph lacks."""
+        left, whole = (sum(self._times.get(graphs.name_of(n), 0) for n in each.graph) for each in (model, self._graph))
+        return 1 - left / whole
+
+
+def drop_steady_gates(bench: Workbench, draft: Draft) -> Proposals:
+    """Some gates hardly vary between pictures. A float network is the second stage too, so it must stay faithful."""
+    if not bench.prune or draft.int8 or not (found := gates(draft.graph)):
+        return draft
+    branches, spent, best = _Branches(bench, draft, found), bench.trials.risk(draft.candidate), draft
+    for count in range(1, min(len(found), _MOST_GATES) + 1):
+        graph, step = branches.without_first(count)
+        names = (*draft.names, f"{count} gate(s) fewer")
+        trial = finished(bench, replace(draft.changed(graph, step), names=names), faithful=True)
+        yield trial.candidate
+        worth = 100 * branches.saved(graph) * _RISK_PER_PERCENT * bench.budget
+        if bench.trials.risk(trial.candidate) > min(spent + worth, _MOST_RISK * bench.budget):
+            break
+        best = trial
+    return best
 
 
 def drop_blocks(bench: Workbench, draft: Draft) -> Proposals:
-    """Drop those that change the logits least for their time, and more of them while that pays."""
-    branches = residual_branches(draft.graph) | gates(draft.graph) if bench.prune else {}
-    if not branches:
+    """Drop more and more of them, while that pays."""
+    found = residual_branches(draft.graph) | gates(draft.graph) if bench.prune else {}
+    if not found:
         return draft
-    disturbance, times = Disturbance(bench, draft.graph), bench.layer_times(draft.candidate)
-    means = _means(draft.graph, branches, disturbance.batch, bench.trials.threads)
-
-    def milliseconds(graph: ir.Model) -> float:
-        return sum(times.get(graphs.name_of(node), 0) for node in graph.graph)
-
-    def price(name: str) -> float:
-        trial = without(draft.graph, [name], means)
-        return disturbance(trial) / max(1e-6, whole - milliseconds(trial))
-
-    whole = milliseconds(draft.graph)
-    order, drafts, count = sorted(branches, key=price), [draft], 0
+    branches, drafts, count = _Branches(bench, draft, found), [draft], 0
     for share in _SHARES:
         graph = drafts[-1].graph
-        while milliseconds(graph) > (1 - share) * whole and count < len(order):
+        while branches.saved(graph) < share and count < len(found):
             count += 1
-            graph = without(draft.graph, order[:count], means)
+            graph, step = branches.without_first(count)
         if graph is drafts[-1].graph:
             continue
-        cut = draft.changed(graph, f"drop ({', '.join(order[:count])})", name=f"{count} block(s) fewer")
+        cut = draft.changed(graph, step, name=f"{count} block(s) fewer")
         drafts.append(finished(bench, replace(cut, whole=draft.graph)))
         yield drafts[-1].candidate
         if most_promising(bench, drafts, AFTER_PRUNING) is not drafts[-1]:
             break
     return most_promising(bench, drafts, AFTER_PRUNING)
-
-
-def gates(model: ir.Model) -> dict[str, int]:
-    """Return each Mul that scales channels for a dense layer, as squeeze-excite does, and which input is the scale."""
-    return {
-        graphs.name_of(node): index
-        for node in model.graph
-        if graphs.is_op(node, "Mul") and (reader := graphs.sole_consumer(node.outputs[0])) and is_dense(reader)
-        for index, (gate, gated) in enumerate((graphs.operands(node), graphs.operands(node)[::-1]))
-        if graphs.sizes(gate) == (graphs.channel_count(gated), 1, 1) and _comes_from(gate, gated)
-        if graphs.sizes(gate) != graphs.sizes(gated)  # that would be a swish
-    }
-
-
-def residual_branches(model: ir.Model) -> dict[str, int]:
-    """Return each Add that joins a branch to the value that it was computed from, and which input is the branch."""
-    joins = [model.graph.node(block.join) for block in describe(model)[1] if block.kind == "residual"]
-    return {
-        graphs.name_of(node): index
-        for node in joins
-        for index, (branch, skip) in enumerate((graphs.operands(node), graphs.operands(node)[::-1]))
-        if graphs.sizes(skip) == graphs.sizes(node.outputs[0]) and _comes_from(branch, skip)
-    }
-
-
-def without(model: ir.Model, joins: Collection[str], means: Mapping[str, np.ndarray]) -> ir.Model:
-    """Return a copy without those branches. One that has a mean leaves that behind."""
-    branches, model = residual_branches(model) | gates(model), model.clone()
-    for name in joins:
-        node = model.graph.node(name)
-        if node.op_type == "Mul":
-            weight, bias = graphs.weights(reader := node.outputs[0].consumers()[0])
-            graphs.set_weights(reader, weight * means[name], bias)
-            reader.replace_input_with(0, node.inputs[1 - branches[name]])
-            continue
-        if name in means:
-            node.replace_input_with(branches[name], graphs.new_constant(model.graph, f"{name}.mean", means[name]))
-            continue
-        skip, output = graphs.operand(node, 1 - branches[name]), node.outputs[0]
-        follower = graphs.sole_consumer(output)
-        is_repeat = follower and graphs.is_op(follower, "Relu") and graphs.is_op(skip.producer(), "Relu")
-        (follower.outputs[0] if follower and is_repeat else output).replace_all_uses_with(skip)
-    return graphs.tidy(model)
 
 
 def _means(model: ir.Model, branches: Mapping[str, int], batch: np.ndarray, threads: int) -> dict[str, np.ndarray]:
@@ -101,13 +90,3 @@ def _means(model: ir.Model, branches: Mapping[str, int], batch: np.ndarray, thre
     seen = Probe(model, list(values.values()), threads=threads)(batch) if values else {}
     axes = {name: (0, 1) if len(graphs.sizes(value)) == 2 else 0 for name, value in values.items()}
     return {name: seen[graphs.name_of(value)].mean(axis=axes[name]) for name, value in values.items()}
-
-
-def _comes_from(value: ir.Value, source: ir.Value) -> bool:
-    seen, pending = {value}, [value]
-    while pending and source not in seen:
-        node = pending.pop().producer()
-        fresh = set(graphs.operands(node)) - seen if node else set()
-        seen |= fresh
-        pending += fresh
-    return source in seen and source is not value

@@ -21,10 +21,11 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
         return draft
     tried = {0}  # counts of layers
     for positions, name in NAMES.items():
-        if (count := len(_layers(with_linear_layers(draft.graph, positions), positions))) in tried:
+        linear = with_linear_layers(draft.graph, positions)
+        if (count := len(_layers(linear, positions))) in tried:
             continue
         tried.add(count)
-        graph, steps = quantized(bench, draft.graph, positions)
+        graph, steps = _in_int8(bench, linear, positions)
         yield (candidate := bench.candidate(name, graph, "int8", [*draft.steps, *steps], "rounded"))
         is_faithful = bench.trials.risk(candidate) <= _MOST_RISK * bench.budget
         if is_faithful and bench.gains_a_little(candidate, draft.candidate):
@@ -35,8 +36,11 @@ def int8(bench: Workbench, draft: Draft) -> Proposals:
 def quantized(bench: Workbench, model: ir.Model, most_positions: int) -> tuple[ir.Model, list[str]]:
     """Return the graph, and the steps for its card: none if it has no such layer."""
     linear = with_linear_layers(model, most_positions)
-    if not (layers := _layers(linear, most_positions)):
-        return model, []
+    return _in_int8(bench, linear, most_positions) if _layers(linear, most_positions) else (model, [])
+
+
+def _in_int8(bench: Workbench, linear: ir.Model, most_positions: int) -> tuple[ir.Model, list[str]]:
+    layers = _layers(linear, most_positions)
     in_float = [graphs.name_of(node) for node in linear.graph if node not in layers]
     rows = observe(linear, bench.range_batches, bench.trials.threads, only=lambda value: len(graphs.sizes(value)) == 1)
     return quantize(linear, rows, _METHOD, in_float, bench.card.target), [NAMES[most_positions].lower()]

@@ -289,18 +289,28 @@ def test_where_int8_gains_nothing_the_second_stage_is_pruned_to_fit(shapes_model
     assert loss(shapes_model[1], "o.onnx") <= 1
 
 
-@pytest.mark.parametrize(("spent", "is_gentler_tried"), [(0, False), (0.15, True)])
-def test_trimming_may_risk_only_what_rounding_has_left(monkeypatch, spent, is_gentler_tried):
+def trimmed_at(monkeypatch, spent, foreseen_risk):
+    """Return the speedups that trimming tries, where each adds 0.1 to the risk that is `spent` already."""
     times, risks = {"first": 1, "whole": 10, "trimmed": 8}, {"whole": spent, "trimmed": spent + 0.1}
     trials = Mock(ms=lambda each: times.get(each, 3), risk=risks.get)
-    strengths = Mock(greatest=5, **{"pruned.return_value": "trimmed"})
+    strengths = Mock(greatest=5, foreseen_risk=foreseen_risk, **{"pruned.return_value": "trimmed"})
     monkeypatch.setattr(trimming, "Strengths", lambda *_, **__: strengths)
     monkeypatch.setattr(trimming, "quickest_of_all", lambda *_: Mock(**{"stages.first": "first"}))
     monkeypatch.setattr(trimming, "_quickest_that_fits", lambda *_: 10)
     bench = SimpleNamespace(trials=trials, one_stage=False, budget=0.5, latency_bound=10)
     list(make_room(bench, Mock(**{"uncut.candidate": "whole"})))
-    first, *later = (call.args[0] for call in strengths.pruned.call_args_list)
+    return [call.args[0] for call in strengths.pruned.call_args_list]
+
+
+@pytest.mark.parametrize(("spent", "is_gentler_tried"), [(0, False), (0.15, True)])
+def test_trimming_may_risk_only_what_rounding_has_left(monkeypatch, spent, is_gentler_tried):
+    first, *later = trimmed_at(monkeypatch, spent, lambda _: 0)
     assert bool(later) == is_gentler_tried and all(each < first for each in later)
+
+
+@pytest.mark.parametrize(("steepness", "speedup"), [(0, 1.2), (1.9, 1.1), (99, 1.05)])
+def test_trimming_starts_where_it_is_foreseen_to_use_up_its_share_of_the_budget(monkeypatch, steepness, speedup):
+    assert trimmed_at(monkeypatch, 0, lambda each: steepness * (each - 1)) == [pytest.approx(speedup)]
 
 
 def test_nothing_is_trimmed_where_two_stages_fit_as_they_are(shapes_model, data, monkeypatch):
@@ -324,6 +334,7 @@ def test_a_strength_that_cuts_the_same_channels_is_not_new(shapes_model, data, m
         strengths = Strengths(bench, draft, slightly=True)
         yield strengths.pruned(1.1)
         seen.extend(map(strengths.is_new, (1.1001, strengths.greatest)))
+        assert strengths.foreseen_risk(1) == 0 < strengths.foreseen_risk(strengths.greatest)
         return draft
 
     seen = []

@@ -34,6 +34,9 @@ def harden(bench: Workbench, draft: Draft) -> Proposals:
     if not found:
         return draft
     fits = fitted(draft.graph, found, bench.range_batches[:_BATCHES], bench.trials.threads)
+    all_hard = bench.candidate("hard swishes", hardened(draft.graph, fits), "fp32", ["hard swish"], "fitted")
+    if not bench.gains_a_little(all_hard, draft.earlier[0]):
+        return draft  # ranking them takes half a minute
     sizes = {name: math.prod(graphs.sizes(each.output)) for name, each in found.items()}
     disturbance = Disturbance(bench, draft.graph)
     order = sorted(found, key=lambda name: disturbance(hardened(draft.graph, {name: fits[name]})) / sizes[name])

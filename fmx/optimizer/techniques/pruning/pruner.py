@@ -1,5 +1,6 @@
 """The pruning pipeline: survey and weigh once; then choose, cut and refit for each wanted speedup."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from fmx.graph import graphs
 from fmx.graph.channels import ChannelMap
 from fmx.graph.passes import stride_before_pool
 from fmx.graph.passes.runner import run_pass
+from fmx.optimizer.pictures import BATCH
 from fmx.optimizer.techniques.pruning.max_pool_thinning import (
     Thinning,
     best_thinnings,
@@ -30,6 +32,7 @@ _SENSITIVITY_BATCHES, _POOL_BATCHES = 24, 10
 # What removing channels gives up for the time that it saves, per unit of speedup. Taps must do as well.
 _VARIANCE_PER_TIME, _STEEPEST = 0.09, 3.0  # tuned on three Fashion-MNIST GoogLeNets
 _THINNED_SHARE = 0.03  # of the time; lighter layers keep their taps
+_COHERENCE = 10  # nearby positions' errors add up, and so weigh more; measured on MobileNetV3 and EfficientNet
 _FACTORS_FAVOUR = 3  # gradients overrate the errors of factors beside those of channels; tuned on two networks
 
 
@@ -51,6 +54,7 @@ class Pruner:
         """The refit aims at `whole`, if the subject is that model with branches dropped."""
         model, self._channels, self._batches, self._milliseconds, self._threads, is_multi_label = subject
         few = self._batches[:_SENSITIVITY_BATCHES]
+        self._weighed_pictures = BATCH * len(few)
         matrices = weigh_errors(model, self._channels, few, self._threads, is_multi_label)
         release_memory()
         moments = spreads(model, self._channels, self._batches, self._threads)
@@ -67,6 +71,10 @@ class Pruner:
 
     def rounded_up(self, speedup: float) -> float:
         return self._ranking(frozenset()).rounded_up(speedup)
+
+    def lead_error(self, speedup: float) -> float:
+        """Estimate, without cutting anything, how far a slight cut would typically move an answer's lead."""
+        return math.sqrt(_COHERENCE * self._ranking(frozenset()).loss_at(speedup) / self._weighed_pictures)
 
     def prune(self, speedup: float) -> ir.Model:
         """Channels and pools give that speedup. Kernels give what more they can at a like price."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
+from scipy.special import ndtri
 
 from fmx.core.progress import log
 from fmx.graph.channels import map_channels
@@ -30,6 +31,7 @@ _FEWEST_PICTURES = 256
 _AFTER_TRAINING = 0.5  # of the close calls are left; measured on MobileNetV3 and ResNet-18
 _SECOND_STAGE_RISK, _SECOND_STAGE_GAIN = 0.3, 1.5  # of the budget, and the least speedup that repays the time
 _RISK_NOISE = 0.05  # of a forecast
+_NORMAL_SIZES = ndtri(np.linspace(0.5, 0.999, 200))  # of errors whose standard deviation is 1, in order
 
 
 class Strengths:
@@ -63,6 +65,10 @@ class Strengths:
     def is_new(self, speedup: float) -> bool:
         """Say whether that would cut other channels than a strength that was built already."""
         return self._pruner.rounded_up(speedup) not in map(self._pruner.rounded_up, self.drafts)
+
+    def foreseen_risk(self, speedup: float) -> float:
+        """Return about what a slight cut would add to the risk, in none of the time that building it takes."""
+        return self._bench.trials.reference("confirmation").risk(self._pruner.lead_error(speedup) * _NORMAL_SIZES)
 
     def pruned(self, speedup: float) -> Candidate:
         draft, graph = self.drafts[1], self._pruner.prune(speedup)

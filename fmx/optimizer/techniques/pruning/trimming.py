@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from fmx.graph.passes.runner import Decline
 from fmx.optimizer.candidates import Draft
 from fmx.optimizer.techniques.pruning.strengths import Strengths, is_worth_trying, speedup_for
@@ -11,6 +13,7 @@ from fmx.optimizer.workbench import WORTHWHILE, Proposals, Workbench
 _REACH = 1.3  # times the bound: pairs that take longer are past helping
 _REPAYS_SEARCH = 1.15  # trimming a large network takes minutes
 _MOST_RISK, _TRIES = 0.4, 3  # the first is a share of the budget
+_FIRST_TRIES = np.linspace(1.05, TRIMMING_SPEEDUP, 16).tolist()
 _TIMING_SECONDS = 1.5  # the room is a small difference between times
 
 
@@ -32,7 +35,10 @@ def make_room(bench: Workbench, draft: Draft) -> Proposals:
     spent = trials.risk(whole.candidate)
     most_risk = _MOST_RISK * bench.budget - spent
     risks: dict[float, float] = {}  # what trimming adds, by speedup
-    speedup = min(WORTHWHILE * trials.ms(whole.candidate) / room, TRIMMING_SPEEDUP, strengths.greatest)
+    affordable = max(
+        (each for each in _FIRST_TRIES if strengths.foreseen_risk(each) <= most_risk), default=_FIRST_TRIES[0]
+    )
+    speedup = min(WORTHWHILE * trials.ms(whole.candidate) / room, affordable, strengths.greatest)
     for _ in range(_TRIES):
         if not (is_worth_trying(speedup, risks) and strengths.is_new(speedup)):
             break

@@ -18,10 +18,11 @@ from fmx.graph.passes import (
     merge_siblings,
     separate_siblings,
     unmasked_attention,
+    vanishing_weights,
 )
 from fmx.graph.passes.runner import PassReport, Rewrite, run_pass
 
-_EVERYWHERE = (global_pooling.rewrite, flatten_concats.rewrite)
+_EVERYWHERE = (vanishing_weights.rewrite, global_pooling.rewrite, flatten_concats.rewrite)
 _FEWER_ACTIVATIONS = (activation_after_concat.rewrite, activation_after_pool.rewrite)
 
 MERGE_BRANCHES = (merge_siblings.rewrite, activation_before_split.rewrite)

@@ -11,8 +11,10 @@ from fmx.graph.passes import (
     flatten_concats,
     global_pooling,
     merge_siblings,
+    norm_as_convolution,
     pool_as_convolution,
     stride_before_pool,
+    vanishing_weights,
 )
 from fmx.graph.passes.runner import run_pass
 from fmx.graph.simplification import MERGE_BRANCHES, PASSES, PLAIN_BRANCHES
@@ -76,6 +78,22 @@ def test_the_check_catches_a_wrong_pass():
 
     with pytest.raises(AssertionError):
         apply(random_inception(0), wrong)
+
+
+def test_a_batch_norm_becomes_a_depthwise_convolution():
+    body = "a = Relu(x) y = BatchNormalization<epsilon=0.1>(a, scale, bias, mean, variance)"
+    model = graph(IMAGE, body, scale=(4,), bias=(4,), mean=(4,), variance=np.float32([0, 0.1, 1, 9]))
+    assert apply(model, norm_as_convolution.rewrite).applied == 1
+    assert operators(model) == ["Relu", "Conv"]
+
+
+def test_vanishing_weights_become_zeros_and_small_ones_stay():
+    weight = np.float32([1e-40, -1e-20, 1e-9, 1]).reshape(1, 4, 1, 1)
+    model = graph(IMAGE, "y = Conv(x, w, b)", w=weight, b=np.float32([1e-39]))
+    assert apply(model, vanishing_weights.rewrite).applied == 1
+    weight, bias = graphs.weights(model.graph[0])
+    np.testing.assert_array_equal([*weight.ravel(), *bias], np.float32([0, 0, 1e-9, 1, 0]))
+    assert len(model.graph.initializers) == 2
 
 
 def test_siblings_merge_out_of_order_and_separate_again():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fmx.graph.passes import fast_stem, patches_as_linear, pointwise_as_linear, pool_as_convolution
+from fmx.graph.passes import fast_stem, norm_as_convolution, patches_as_linear, pointwise_as_linear, pool_as_convolution
 from fmx.graph.passes.runner import Rewrite
 from fmx.graph.simplification import MERGE_BRANCHES, run_passes
 from fmx.optimizer.candidates import Candidate, Draft, Int8Settings
@@ -32,10 +32,11 @@ class Quantizer:
     def __init__(self, bench: Workbench, graph: ir.Model, merge: bool = False, hasty: bool = False) -> None:
         """`hasty` is for a network whose other errors far outweigh those of rounding."""
         step, widest = (2, _HASTY_WIDTH) if hasty else (1, WIDEST_COVARIANCE)
+        reports = run_passes(graph := graph.clone(), (norm_as_convolution.rewrite,))  # scales pass through it then
         self._graph, self._target, self._threads = balanced(bench, graph, step), bench.card.target, bench.trials.threads
         patches = () if self._target == "openvino" else (patches_as_linear.rewrite,)
         rewrites = (*(MERGE_BRANCHES if merge else ()), *patches, *stem_passes(bench), *_FOR_INT8_KERNELS)
-        self._steps = [report.name for report in run_passes(self._graph, rewrites) if report.applied]
+        self._steps = [report.name for report in reports + run_passes(self._graph, rewrites) if report.applied]
         self._activations = observe(self._graph, bench.range_batches[::step], self._threads, widest)
 
     def quantized(self, settings: Int8Settings) -> tuple[ir.Model, list[str]]:

@@ -68,9 +68,12 @@ def _keeps_channels(node: ir.Node) -> bool:
     return operator_of(node).keeps_channels or has_channel_parameters(node) or is_flatten(node) or is_spatial_slice
 
 
-def map_channels(model: ir.Model) -> ChannelMap:
-    """Follow the channels through the graph. Those that reach an operator not known here are left alone."""
-    flow = _Flow()
+def map_channels(model: ir.Model, through_depthwise: bool = True) -> ChannelMap:
+    """Follow the channels through the graph. Those that reach an operator not known here are left alone.
+
+    A depthwise layer's outputs are cut with its inputs, but can be scaled apart from them.
+    """
+    flow = _Flow(through_depthwise)
     for value in model.graph.inputs:
         flow.start(value, prunable=False)
     for node in model.graph:
@@ -91,7 +94,8 @@ def map_channels(model: ir.Model) -> ChannelMap:
 class _Flow:
     """The groups of channels that have been met so far, and which of them must be cut together, or not at all."""
 
-    def __init__(self) -> None:
+    def __init__(self, through_depthwise: bool) -> None:
+        self._through_depthwise = through_depthwise
         self.widths: list[int] = []
         self.tied, self.frozen = DisjointSet(), set[int]()
         self.layouts: dict[ir.Value, tuple[int, ...]] = {}
@@ -112,7 +116,8 @@ class _Flow:
         flowing = [value for value in inputs if value in self.layouts]
         starts_with_channels = bool(flowing) and flowing[0] is inputs[0]
         is_plain = starts_with_channels and len(node.outputs) == 1 and all(map(self._is_unflattened, flowing))
-        if is_dense(node) and starts_with_channels:
+        is_depthwise = is_plain and graphs.has_weights(node) and has_channel_parameters(node)
+        if (is_dense(node) and starts_with_channels) or (is_depthwise and not self._through_depthwise):
             self.start(output, prunable=True)
         elif is_plain and _keeps_channels(node):
             self.layouts[output] = self.layouts[flowing[0]]

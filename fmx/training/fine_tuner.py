@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fmx.graph.passes.vanishing_weights import SMALLEST_WEIGHT
 from fmx.models.heads import last_layer
 from fmx.training.learner import Learner
 
@@ -16,6 +17,8 @@ _FROZEN_SHARE = 0.2  # of the layers: edges and textures need no change, and cos
 class FineTuner(Learner):
     def __init__(self, network: nn.Module, device: torch.device) -> None:
         network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        for weight in network.parameters():  # denormal ones make a DenseNet's steps five times as slow
+            weight.data[weight.abs() < SMALLEST_WEIGHT] = 0
         classifier = last_layer(network)[1]
         nn.init.zeros_(classifier.weight)  # random weights would send the body random gradients
         layers = [each for each in network.modules() if each is not classifier and list(each.parameters(False))]

@@ -26,10 +26,34 @@ def test_the_outputs_stay(kind):
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())
 
 
-def test_quiet_channels_survive_int8():
-    gains = np.where(np.arange(32) < 2, 1, 1 / 200).astype(np.float32)
-    weights = {"w": (WEIGHT.T * gains).T, "v": doubled(32, 32, 1, 1, seed=1) / gains[:, None, None]}
-    model = network("b = Conv(r, w) s = Relu(b) z = Conv(s, v)", **weights)
+GAINS = np.where(np.arange(32) < 2, 1, 1 / 200).astype(np.float32)[:, None, None, None]
+QUIET = {
+    "before a dense layer": lambda: network(
+        "b = Conv(r, w) s = Relu(b) z = Conv(s, v)",
+        w=WEIGHT * GAINS,
+        v=doubled(32, 32, 1, 1, seed=1) / GAINS[:, 0],
+    ),
+    "before a depthwise layer that makes up for it": lambda: network(
+        "b = Conv(r, w) s = Relu(b) d = Conv<group=32>(s, e) t = Relu(d) z = Conv(t, v)",
+        w=WEIGHT * GAINS,
+        e=1 / GAINS,
+        v=doubled(32, 32, 1, 1, seed=1),
+    ),
+    "joined to loud ones, and read alone too": lambda: network(
+        "q = Conv(r, w) n = Conv<group=32>(q, e) b = Conv(n, u) j = Concat<axis=1>(q, b)"
+        " d = Conv<group=64>(j, undo) t = Relu(d) z = Conv(t, v)",
+        w=WEIGHT / 200,
+        e=np.full((32, 1, 1, 1), 200, np.float32),
+        u=doubled(32, 32, 1, 1, seed=1),
+        undo=np.repeat(np.float32([200, 1]), 32).reshape(64, 1, 1, 1),
+        v=doubled(32, 64, 1, 1, seed=2),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", QUIET)
+def test_quiet_channels_survive_int8(kind):
+    model = QUIET[kind]()
 
     def error(graph):
         quantized = quantize(graph, observe(graph, BATCHES[:8], 1), "min-max")

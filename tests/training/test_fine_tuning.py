@@ -12,6 +12,7 @@ from fmx.data.data_folders import open_dataset
 from fmx.models.checkpoints import read_checkpoint
 from fmx.training import settings
 from fmx.training.augment import collaged
+from fmx.training.fine_tuner import FineTuner
 from fmx.training.schedule import Stage
 from fmx.training.trainer import Trainer, expected_draws
 from tests.helpers import COLOURS, colour_folders, sample, swatch
@@ -23,6 +24,13 @@ def start():
     torch.save(weights := timm.create_model("test_vit").state_dict(), "start.pth")
     colour_folders("data/train", count=16), colour_folders("data/val", count=3)
     return weights
+
+
+def test_fine_tuning_starts_with_no_denormal_weights():
+    network = torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Linear(1, 2))
+    network[0].weight.data = torch.tensor([[1e-40, -1e-9, 1]])
+    weight = FineTuner(network, torch.device("cpu")).weights()["0.weight"]
+    assert torch.equal(weight, torch.tensor([[0, -1e-9, 1]]))
 
 
 def test_three_commands_need_only_the_data(cli, start, monkeypatch):

@@ -4,14 +4,16 @@ One pass serves every range method, the rounding of weights and the ranking of s
 calibrators each make a pass of their own, and its histogram ones hold every activation in memory.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx_ir as ir
+from scipy.cluster.hierarchy import DisjointSet
 
 from fmx.graph import graphs
 from fmx.graph.channels import is_dense
+from fmx.graph.operators import operator_of
 from fmx.graph.probe import Probe, by_channel, sample_positions
 from fmx.optimizer.least_squares import Moments, damped
 
@@ -88,6 +90,17 @@ def fused_output(value: ir.Value) -> ir.Value:
     """Return the value after the Relu or Clip that an INT8 kernel applies along with its own rounding."""
     follower = graphs.sole_consumer(value)
     return follower.outputs[0] if follower and graphs.is_op(follower, "Relu", "Clip") else value
+
+
+def sharing_a_range(model: ir.Model, names: Collection[str]) -> list[set[str]]:
+    """Group the values that bytes only move between. With ranges of their own, every byte would be requantized."""
+    shared = DisjointSet(names)
+    for node in model.graph:
+        if operator_of(node).int8 == "moves bytes":
+            ports = [value.name for value in (*graphs.operands(node), *node.outputs) if value.name in names]
+            for name in ports[1:]:
+                shared.merge(ports[0], name)
+    return shared.subsets()
 
 
 def observe(

@@ -7,13 +7,12 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, TensorData, TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
-from scipy.cluster.hierarchy import DisjointSet
 
 from fmx.core.card import Target
 from fmx.core.machine import is_arm
 from fmx.graph import graphs
 from fmx.graph.operators import operator_of
-from fmx.optimizer.techniques.precision.calibration import Activation, fused_output
+from fmx.optimizer.techniques.precision.calibration import Activation, fused_output, sharing_a_range
 from fmx.optimizer.techniques.precision.rounding import round_weights
 
 Activations = Mapping[str, Activation]
@@ -176,16 +175,9 @@ def _own_ranges(model: ir.Model, activations: Activations, method: str) -> dict[
 
 
 def _ranges(model: ir.Model, activations: Activations, method: str) -> TensorsData:
-    """Give one range to all the values that bytes only move between; otherwise every byte is requantized."""
-    shared = DisjointSet(activations)
-    for node in model.graph:
-        if operator_of(node).int8 == "moves bytes":
-            names = [value.name for value in (*graphs.operands(node), *node.outputs) if value.name in activations]
-            for name in names[1:]:
-                shared.merge(names[0], name)
     own = _own_ranges(model, activations, method)
     ranges: dict[str | None, TensorData] = {}
-    for names in shared.subsets():
+    for names in sharing_a_range(model, activations):
         lows, highs = zip(*(own[name] for name in names), strict=True)
         ranges |= dict.fromkeys(names, TensorData(lowest=np.float32(min(lows)), highest=np.float32(max(highs))))
     for node in model.graph:

@@ -59,4 +59,4 @@ def test_quiet_channels_survive_int8(kind):
         quantized = quantize(graph, observe(graph, BATCHES[:8], 1), "min-max")
         return np.std(run(quantized, UNSEEN)[0] - run(model, UNSEEN)[0])
 
-    assert error(equalized(model, observe(model, BATCHES[:2], 1))) < error(model) / 2
+    assert error(equalized(model, observe(model, BATCHES[:2], 1))) < error(model) / 8

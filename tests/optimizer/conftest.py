@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from fmx.optimizer.workbench import Workbench
+
 
 @pytest.fixture
 def data(shapes_data):
@@ -12,3 +14,8 @@ def data(shapes_data):
 @pytest.fixture
 def with_test_split(shapes_data, data):
     shutil.copytree(shapes_data, data, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def layers_cost_their_flops(monkeypatch):
+    monkeypatch.setattr(Workbench, "layer_times", lambda _, each: {x.name: x.flops for x in each.file.layers})
